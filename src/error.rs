@@ -1,0 +1,152 @@
+//! The one error type of the crate.
+
+use std::{borrow::Cow, fmt, io, sync::Arc};
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, and with which peer.
+///
+/// Match on [`kind`](Self::kind); show the rest to people. The text is always one line, with
+/// control characters escaped, so it is safe to log even when it quotes a peer.
+///
+/// ```
+/// use tensorduct::{Error, ErrorKind};
+///
+/// let error = Error::new(ErrorKind::Refused, "no room\nfor more");
+/// assert_eq!(error.kind(), ErrorKind::Refused);
+/// assert_eq!(error.to_string(), r"no room\nfor more");
+/// ```
+#[derive(Clone, thiserror::Error)]
+#[error("{}{}{}", .0.peer.as_deref().unwrap_or(""), if .0.peer.is_some() { ": " } else { "" }, .0.message)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    peer: Option<String>,
+    message: String,
+}
+
+/// The class of an [`Error`]: whose fault it was, and whether trying again can help.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The caller passed a bad value or a malformed file. Nothing changed.
+    InvalidInput,
+    /// A value is over a limit, ours or the peer's. Nothing was sent or changed.
+    TooLarge,
+    /// The named tensor, service or file does not exist.
+    NotFound,
+    /// The name is taken.
+    AlreadyExists,
+    /// The system could not provide the memory.
+    OutOfMemory,
+    /// The system refused a local operation.
+    Io,
+    /// Another socket holds the port.
+    AddressInUse,
+    /// The address to listen on belongs to no interface of this host.
+    AddressNotLocal,
+    /// One end did not accept the other's credentials. Trying again does not help.
+    Authentication,
+    /// No connection could be made before the deadline. Nothing was sent.
+    Unreachable,
+    /// A deadline passed.
+    TimedOut,
+    /// The peer died, restarted or fell silent. What was in flight may or may not have arrived.
+    PeerLost,
+    /// One end shut down or stopped receiving, on purpose.
+    Closed,
+    /// One end aborted the pipe, or dropped it without finishing it.
+    Aborted,
+    /// The peer's application declined the connection, pipe or message.
+    Refused,
+    /// The peer broke the protocol, or speaks another version of it.
+    Protocol,
+}
+
+impl Error {
+    /// Makes an error. Control characters in `message` are escaped.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        let message = printable(&message.to_string()).into_owned();
+        Self(Arc::new(Details { kind, peer: None, message }))
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The peer that this error concerns, if any.
+    pub fn peer(&self) -> Option<&str> {
+        self.0.peer.as_deref()
+    }
+
+    /// The text without the peer's name.
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// Names the peer, replacing any earlier name.
+    pub(crate) fn with_peer(mut self, peer: impl fmt::Display) -> Self {
+        Arc::make_mut(&mut self.0).peer = Some(printable(&peer.to_string()).into_owned());
+        self
+    }
+
+    /// Puts `context` and a colon before the text.
+    pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.message = format!("{}: {}", printable(&context.to_string()), details.message);
+        self
+    }
+
+    pub(crate) fn invalid(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn protocol(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Protocol, message)
+    }
+
+    /// A system error, after what was being done: `cannot read "x": No such file`.
+    pub(crate) fn io(doing: impl fmt::Display, error: impl Into<io::Error>) -> Self {
+        Self::from(error.into()).context(doing)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        let kind = match error.kind() {
+            io::ErrorKind::NotFound => ErrorKind::NotFound,
+            io::ErrorKind::AlreadyExists => ErrorKind::AlreadyExists,
+            io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            io::ErrorKind::AddrInUse => ErrorKind::AddressInUse,
+            io::ErrorKind::AddrNotAvailable => ErrorKind::AddressNotLocal,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, error)
+    }
+}
+
+// `main` and `unwrap` print the `Debug` form, so it reads as a sentence too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+/// Escapes whatever could break a line, drive a terminal or reverse the text's direction.
+pub(crate) fn printable(text: &str) -> Cow<'_, str> {
+    let special = |c: char| {
+        c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if !text.contains(special) {
+        return Cow::Borrowed(text);
+    }
+    let mut escaped = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if special(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
+    }
+    Cow::Owned(escaped)
+}
