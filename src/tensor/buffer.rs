@@ -1,0 +1,85 @@
+//! Writable, aligned memory, and the only place that allocates it.
+
+use bytemuck::allocation::{cast_vec, try_zeroed_vec};
+use bytes::BytesMut;
+use memmap2::MmapMut;
+
+use super::Element;
+use crate::{Error, ErrorKind, Result};
+
+/// One huge page on x86-64 and on AArch64 with 4 KiB pages. A smaller map cannot use one.
+const MAP_THRESHOLD: usize = 2 << 20;
+
+/// Memory that is aligned for the elements it was made for, and in which any bytes are valid.
+///
+/// A caller's vector is kept as unsigned integers of the same width. That frees it with the layout
+/// it was allocated with, and leaves no `bool` for a stray byte to make invalid.
+pub(super) enum Buffer {
+    U8(Vec<u8>),
+    U16(Vec<u16>),
+    U32(Vec<u32>),
+    U64(Vec<u64>),
+    Bytes(BytesMut),
+    Map(MmapMut),
+}
+
+impl Buffer {
+    /// At least `len` zero bytes, aligned for every dtype.
+    pub(super) fn zeroed(len: usize) -> Result<Self> {
+        if len < MAP_THRESHOLD {
+            let words = try_zeroed_vec(len.div_ceil(size_of::<u64>()));
+            return words.map(Self::U64).map_err(|()| out_of_memory(len));
+        }
+        let map = MmapMut::map_anon(len).map_err(|_| out_of_memory(len))?;
+        // Huge pages save 511 of every 512 page faults. A kernel without them refuses the advice,
+        // and the map works all the same.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self::Map(map))
+    }
+
+    /// Takes over the allocation of `elements`.
+    pub(super) fn from_vec<T: Element>(elements: Vec<T>) -> Self {
+        match size_of::<T>() {
+            1 => Self::U8(cast_vec(elements)),
+            2 => Self::U16(cast_vec(elements)),
+            4 => Self::U32(cast_vec(elements)),
+            _ => Self::U64(cast_vec(elements)),
+        }
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::U8(words) => words,
+            Self::U16(words) => bytemuck::cast_slice(words),
+            Self::U32(words) => bytemuck::cast_slice(words),
+            Self::U64(words) => bytemuck::cast_slice(words),
+            Self::Bytes(bytes) => bytes,
+            Self::Map(map) => map,
+        }
+    }
+
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::U8(words) => words,
+            Self::U16(words) => bytemuck::cast_slice_mut(words),
+            Self::U32(words) => bytemuck::cast_slice_mut(words),
+            Self::U64(words) => bytemuck::cast_slice_mut(words),
+            Self::Bytes(bytes) => bytes,
+            Self::Map(map) => map,
+        }
+    }
+}
+
+/// Copies `elements`, with an error where `to_vec` would abort.
+pub(super) fn try_to_vec<T: Element>(elements: &[T]) -> Result<Vec<T>> {
+    let mut copy = Vec::new();
+    copy.try_reserve_exact(elements.len()).map_err(|_| out_of_memory(size_of_val(elements)))?;
+    copy.extend_from_slice(elements);
+    Ok(copy)
+}
+
+fn out_of_memory(len: usize) -> Error {
+    let message = format!("cannot allocate {len} bytes for a tensor; free memory or split it");
+    Error::new(ErrorKind::OutOfMemory, message)
+}

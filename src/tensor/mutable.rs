@@ -1,0 +1,74 @@
+//! The writable tensor.
+
+use std::fmt;
+
+use super::{DType, Element, Tensor, TensorSpec, buffer::Buffer, element, storage::Storage};
+use crate::Result;
+
+/// A tensor with one owner, who can write to it and then [`freeze`](Self::freeze) it.
+///
+/// ```
+/// use tensorduct::{DType, TensorMut};
+///
+/// let mut tensor = TensorMut::zeros(DType::I32, &[3])?;
+/// tensor.as_mut_slice::<i32>()?[1] = 7;
+/// assert_eq!(tensor.freeze().as_slice::<i32>()?, [0, 7, 0]);
+/// # Ok::<(), tensorduct::Error>(())
+/// ```
+pub struct TensorMut {
+    spec: TensorSpec,
+    buffer: Buffer,
+    offset: usize,
+}
+
+impl TensorMut {
+    /// `buffer` holds at least `spec.byte_len()` bytes from `offset`, aligned for the dtype.
+    pub(super) fn from_parts(spec: TensorSpec, buffer: Buffer, offset: usize) -> Self {
+        Self { spec, buffer, offset }
+    }
+
+    /// Makes a tensor whose bytes are all zero.
+    ///
+    /// Fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the system refuses the memory.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::zeroed(TensorSpec::new(dtype, shape)?)
+    }
+
+    pub(crate) fn zeroed(spec: TensorSpec) -> Result<Self> {
+        Ok(Self { buffer: Buffer::zeroed(spec.byte_len())?, spec, offset: 0 })
+    }
+
+    /// Gives `elements` a shape, without copying them.
+    pub fn from_vec<T: Element>(shape: &[usize], elements: Vec<T>) -> Result<Self> {
+        let spec = TensorSpec::new(T::DTYPE, shape)?;
+        spec.check_len(elements.len())?;
+        Ok(Self { spec, buffer: Buffer::from_vec(elements), offset: 0 })
+    }
+
+    /// The dtype and shape.
+    pub fn spec(&self) -> &TensorSpec {
+        &self.spec
+    }
+
+    /// Borrows the data. Any bytes may be written, whatever the dtype.
+    pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
+        Ok(&mut self.buffer.bytes_mut()[self.offset..][..self.spec.byte_len()])
+    }
+
+    /// Borrows the elements in row-major order. Fails as [`Tensor::as_slice`] does.
+    pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
+        element::cast_mut(self.spec.dtype(), self.as_bytes_mut()?)
+    }
+
+    /// Makes the tensor immutable and cheap to clone, without copying it.
+    pub fn freeze(self) -> Tensor {
+        let range = self.offset..self.offset + self.spec.byte_len();
+        Tensor::from_parts(self.spec, Storage::new(self.buffer, range))
+    }
+}
+
+impl fmt::Debug for TensorMut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TensorMut({})", self.spec)
+    }
+}

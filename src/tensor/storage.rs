@@ -1,0 +1,72 @@
+//! The shared, read-only bytes behind a tensor.
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+
+use super::buffer::Buffer;
+
+/// Exactly the bytes of one tensor. Clones share them.
+#[derive(Clone)]
+pub(super) enum Storage {
+    /// Kept apart from `Bytes`, which never gives an owner back, so that it can be written again.
+    Own(Part),
+    Foreign(Bytes),
+}
+
+#[derive(Clone)]
+pub(super) struct Part {
+    buffer: Arc<Buffer>,
+    range: Range<usize>,
+}
+
+impl Storage {
+    pub(super) fn new(buffer: Buffer, range: Range<usize>) -> Self {
+        Self::Own(Part { buffer: Arc::new(buffer), range })
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Own(part) => part.as_ref(),
+            Self::Foreign(bytes) => bytes,
+        }
+    }
+
+    pub(super) fn to_bytes(&self) -> Bytes {
+        match self {
+            Self::Own(part) => Bytes::from_owner(part.clone()),
+            Self::Foreign(bytes) => bytes.clone(),
+        }
+    }
+
+    /// Shares `range`, which lies within these bytes.
+    pub(super) fn slice(&self, range: Range<usize>) -> Self {
+        match self {
+            Self::Own(part) => {
+                let range = part.range.start + range.start..part.range.start + range.end;
+                Self::Own(Part { buffer: Arc::clone(&part.buffer), range })
+            }
+            Self::Foreign(bytes) => Self::Foreign(bytes.slice(range)),
+        }
+    }
+
+    /// The buffer and the place of these bytes in it, if it is writable and not shared.
+    pub(super) fn try_into_buffer(self) -> Result<(Buffer, Range<usize>), Self> {
+        match self {
+            Self::Own(Part { buffer, range }) => match Arc::try_unwrap(buffer) {
+                Ok(buffer) => Ok((buffer, range)),
+                Err(buffer) => Err(Self::Own(Part { buffer, range })),
+            },
+            Self::Foreign(bytes) => {
+                let range = 0..bytes.len();
+                Ok((Buffer::Bytes(bytes.try_into_mut().map_err(Self::Foreign)?), range))
+            }
+        }
+    }
+}
+
+impl AsRef<[u8]> for Part {
+    fn as_ref(&self) -> &[u8] {
+        &self.buffer.bytes()[self.range.clone()]
+    }
+}
