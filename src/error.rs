@@ -138,9 +138,8 @@ impl fmt::Debug for Error {
 
 /// Escapes whatever could break a line, drive a terminal or reverse the text's direction.
 pub(crate) fn printable(text: &str) -> Cow<'_, str> {
-    let special = |c: char| {
-        c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
+    let special =
+        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if !text.contains(special) {
         return Cow::Borrowed(text);
     }

@@ -1,0 +1,53 @@
+//! Decoding of the text files that people write, whichever editor or shell saved them.
+
+use std::borrow::Cow;
+
+use crate::{Error, Result};
+
+/// Decodes UTF-8, or UTF-16 with a byte order mark (what `>` writes in Windows PowerShell), and
+/// drops the mark. Errors never quote the text, which may be a secret.
+pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes).map(Cow::Owned),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes).map(Cow::Owned),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => std::str::from_utf8(rest).ok().map(Cow::Borrowed),
+    };
+    // UTF-32 and unmarked UTF-16 decode without complaint, but come out full of NULs.
+    text.filter(|text| !text.contains('\0')).ok_or_else(|| {
+        Error::invalid("this is not text in a known encoding; check the file, or save it as UTF-8")
+    })
+}
+
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
+    let (pairs, []) = bytes.as_chunks() else { return None };
+    // Room for the worst case, because growing would leave a copy of a secret in freed memory.
+    let mut text = String::with_capacity(pairs.len() * 3);
+    for c in char::decode_utf16(pairs.iter().copied().map(unit)) {
+        text.push(c.ok()?);
+    }
+    Some(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_marked_encoding_gives_the_same_text() {
+        let marked = "\u{feff}né 🦀\r\n";
+        let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [marked.as_bytes(), &marked.as_bytes()[3..], &little, &big] {
+            assert_eq!(decode(bytes).unwrap(), "né 🦀\r\n");
+        }
+        assert_eq!(decode(b"").unwrap(), "");
+    }
+
+    #[test]
+    fn other_bytes_are_refused() {
+        let utf32 = b"\xff\xfe\0\0a\0\0\0";
+        for bytes in [&b"\x80"[..], b"a\0b\0", b"\xff\xfea", b"\xff\xfe\x00\xd8", utf32] {
+            assert!(decode(bytes).unwrap_err().to_string().contains("UTF-8"), "{bytes:?}");
+        }
+    }
+}
