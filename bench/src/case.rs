@@ -1,0 +1,50 @@
+//! What a suite is made of.
+
+use anyhow::Result;
+
+use crate::network::Network;
+use crate::worker::Flavor;
+use crate::workload::Workload;
+
+/// One table of the report.
+pub struct Case {
+    /// What `--only` matches.
+    pub name: &'static str,
+    pub title: &'static str,
+    /// Sets up the network. An error skips the case, and is printed as the reason.
+    pub network: fn() -> Result<Network>,
+    pub flavor: Flavor,
+    pub unit: Unit,
+    pub entries: Vec<Entry>,
+    pub bars: Vec<Bar>,
+}
+
+/// One row of a case's table.
+pub struct Entry {
+    /// How the table and the bars refer to this row.
+    pub label: &'static str,
+    pub contender: &'static str,
+    pub workload: Workload,
+}
+
+impl Entry {
+    /// The same workload for each contender, labelled with the contender's name.
+    pub fn each(contenders: &[&'static str], workload: Workload) -> Vec<Self> {
+        contenders.iter().map(|&contender| Self { label: contender, contender, workload }).collect()
+    }
+}
+
+/// How a case shows the time of a round.
+#[derive(Clone, Copy)]
+pub enum Unit {
+    MegabytesPerSecond,
+    Microseconds,
+}
+
+/// A figure that the report holds against a target.
+pub enum Bar {
+    /// One row's speed divided by another's. Without a target it is only reported.
+    Speed { of: &'static str, over: &'static str, at_least: Option<f64> },
+    /// Each side's highest peak memory in any repeat, against the payload plus `slack` bytes.
+    Memory { of: &'static str, slack: u64 },
+}

@@ -1,0 +1,117 @@
+//! Measures tensorduct against TCP, TLS, gRPC and bare QUIC.
+//!
+//! A suite (`suites`) lists cases. A case pairs contenders (`peers`) with workloads (`workload`) on
+//! a network (`network`). `runner` starts a server and a client process (`worker`) for each pair,
+//! and `report` prints the medians and the bars.
+
+mod case;
+mod network;
+mod peers;
+mod report;
+mod runner;
+mod suites;
+mod worker;
+mod workload;
+
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail, ensure};
+use clap::{Args, Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::case::Case;
+
+/// Measures tensorduct against its peers, and prints medians and ratios as Markdown.
+///
+/// Exits 1 if a run fails. A missed bar is reported, and is not a failure.
+#[derive(Parser)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Echoes and one-way transfers over pipes
+    Pipes(Options),
+    #[command(hide = true)]
+    Server { job: String },
+    #[command(hide = true)]
+    Client { job: String },
+}
+
+#[derive(Args)]
+struct Options {
+    /// How many times each contender runs each case
+    #[arg(long, value_name = "N", default_value = "5")]
+    repeats: NonZeroUsize,
+    /// Run only the cases whose name contains this
+    #[arg(long, value_name = "SUBSTRING", default_value = "", hide_default_value = true)]
+    only: String,
+    /// Shrink every workload, to check that it runs; the figures mean nothing
+    #[arg(long)]
+    smoke: bool,
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Pipes(options) => run_suite(suites::pipes::cases(), &options),
+        Command::Server { job } => worker::server(serde_json::from_str(&job)?),
+        Command::Client { job } => worker::client(serde_json::from_str(&job)?),
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn run_suite(mut cases: Vec<Case>, options: &Options) -> Result<()> {
+    let names = cases.iter().map(|case| case.name).collect::<Vec<_>>().join(", ");
+    cases.retain(|case| case.name.contains(&options.only));
+    ensure!(!cases.is_empty(), "no case's name contains {:?}; pick from {names}", options.only);
+    if options.smoke {
+        let entries = cases.iter_mut().flat_map(|case| &mut case.entries);
+        entries.for_each(|entry| entry.workload.shrink());
+    }
+
+    // Returning, rather than dying of the signal, kills the children and removes the namespaces.
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        result = run_cases(&cases, options.repeats.get()) => result,
+        _ = interrupt.recv() => bail!("interrupted"),
+        _ = terminate.recv() => bail!("terminated"),
+    }
+}
+
+async fn run_cases(cases: &[Case], repeats: usize) -> Result<()> {
+    let mut verdicts = Vec::new();
+    let mut failures = 0;
+    for case in cases {
+        println!("### {}: {}\n", case.name, case.title);
+        let rows = match (case.network)() {
+            Ok(network) => {
+                let rows = runner::run(case, &network, repeats).await;
+                println!("{}", report::medians(case, &rows));
+                rows
+            }
+            Err(reason) => {
+                println!("Skipped: {reason:#}\n");
+                Vec::new()
+            }
+        };
+        failures += rows.iter().filter(|row| row.outcomes.is_err()).count();
+        verdicts.extend(report::verdicts(case, &rows));
+    }
+    println!("### Bars\n\n{}", report::bars(&verdicts));
+    ensure!(failures == 0, "{failures} of the rows above failed to run");
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! A tensorduct pipe, at its defaults.
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use tensorduct::{ClusterKey, Credentials, DType, Endpoint, Message, Pipe, Tensor};
+
+use super::Peer;
+use crate::worker::{Job, announce};
+use crate::workload::{Pattern, receipt};
+
+const KEY_FILE: &str = "cluster.key";
+const TENSOR: &str = "x";
+
+pub struct PipePeer {
+    pipe: Pipe,
+    _endpoint: Endpoint,
+}
+
+impl Peer for PipePeer {
+    type Reply = Message;
+
+    async fn serve(job: &Job) -> Result<()> {
+        ClusterKey::generate()?.save(job.scratch.join(KEY_FILE))?;
+        let endpoint = endpoint(job)?;
+        let mut listener = endpoint.listen(job.address).await?;
+        announce(listener.local_addr())?;
+        let mut pipe = listener.accept().await?;
+        let (mut count, mut total) = (0, 0);
+        while let Some(message) = pipe.recv().await? {
+            let reply = match job.workload.pattern {
+                Pattern::Echo => message,
+                Pattern::OneWay { messages } => {
+                    count += 1;
+                    total += Self::bytes(&message)?.len();
+                    if count % messages != 0 {
+                        continue;
+                    }
+                    Message::new().tensor(TENSOR, tensor(receipt(std::mem::take(&mut total)))?)
+                }
+            };
+            pipe.send(reply).await?;
+        }
+        // The client has checked every reply, and may exit before it confirms this close.
+        let _ = pipe.close().await;
+        // The endpoint must live until the client's own close has been answered.
+        std::future::pending().await
+    }
+
+    async fn connect(job: &Job) -> Result<Self> {
+        let endpoint = endpoint(job)?;
+        let pipe = endpoint.connect(job.address).await?;
+        Ok(Self { pipe, _endpoint: endpoint })
+    }
+
+    async fn echo(&mut self, payload: &Bytes) -> Result<Message> {
+        self.burst(payload, 1).await
+    }
+
+    async fn burst(&mut self, payload: &Bytes, count: usize) -> Result<Message> {
+        let tensor = tensor(payload.clone())?;
+        for _ in 0..count {
+            self.pipe.send(Message::new().tensor(TENSOR, tensor.clone())).await?;
+        }
+        self.pipe.recv().await?.context("the server closed without a reply")
+    }
+
+    fn bytes(reply: &Message) -> Result<&[u8]> {
+        Ok(reply.get(TENSOR)?.as_bytes()?)
+    }
+
+    async fn close(mut self) -> Result<()> {
+        Ok(self.pipe.close().await?)
+    }
+}
+
+fn endpoint(job: &Job) -> Result<Endpoint> {
+    Ok(Endpoint::new(Credentials::from_key_file(job.scratch.join(KEY_FILE))?)?)
+}
+
+fn tensor(bytes: Bytes) -> Result<Tensor> {
+    Ok(Tensor::from_bytes(DType::U8, &[bytes.len()], bytes)?)
+}

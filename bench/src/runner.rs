@@ -1,0 +1,108 @@
+//! Runs a case: every entry in turn, several times, each in two fresh processes.
+
+use std::ffi::OsString;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+use tokio::time::timeout;
+
+use crate::case::{Case, Entry};
+use crate::network::Network;
+use crate::peers;
+use crate::worker::{ClientReport, Job};
+
+/// What a run may take beyond its workload's minimum time. The longest needs a few seconds.
+const GRACE: Duration = Duration::from_secs(60);
+
+/// An entry's outcome in every repeat, or its first failure.
+pub struct Row<'a> {
+    pub entry: &'a Entry,
+    pub outcomes: Result<Vec<Outcome>>,
+}
+
+/// What one run measured.
+pub struct Outcome {
+    pub client: ClientReport,
+    pub server_peak_memory: u64,
+}
+
+pub async fn run<'a>(case: &'a Case, network: &Network, repeats: usize) -> Vec<Row<'a>> {
+    let mut rows: Vec<_> =
+        case.entries.iter().map(|entry| Row { entry, outcomes: Ok(Vec::new()) }).collect();
+    // Interleaved, so that a spell of noise falls on all the contenders alike.
+    for _ in 0..repeats {
+        for row in &mut rows {
+            let Ok(outcomes) = &mut row.outcomes else { continue };
+            let limit = row.entry.workload.min_time + GRACE;
+            match timeout(limit, run_once(case, row.entry, network)).await {
+                Ok(Ok(outcome)) => outcomes.push(outcome),
+                Ok(Err(error)) => row.outcomes = Err(error),
+                Err(_) => row.outcomes = Err(anyhow!("did not finish in {limit:?}")),
+            }
+        }
+    }
+    rows
+}
+
+async fn run_once(case: &Case, entry: &Entry, network: &Network) -> Result<Outcome> {
+    let scratch = tempfile::tempdir()?;
+    let mut job = Job {
+        contender: peers::find(entry.contender)?.name.into(),
+        workload: entry.workload,
+        flavor: case.flavor,
+        address: network.listen,
+        mtu: network.mtu,
+        scratch: scratch.path().into(),
+    };
+    let mut server = Worker::spawn(&network.server_prefix, "server", &job)?;
+    job.address = server.answer().await?;
+    let mut client = Worker::spawn(&network.client_prefix, "client", &job)?;
+    let report = client.answer().await?;
+    client.stop().await?;
+    server.stop().await?;
+    Ok(Outcome { client: report, server_peak_memory: server.answer().await? })
+}
+
+/// This program, run again as one side. Dropping it kills the process.
+struct Worker {
+    role: &'static str,
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+}
+
+impl Worker {
+    fn spawn(prefix: &[String], role: &'static str, job: &Job) -> Result<Self> {
+        let mut words: Vec<OsString> = prefix.iter().map(OsString::from).collect();
+        words.push(std::env::current_exe()?.into());
+        let mut child = Command::new(&words[0])
+            .args(&words[1..])
+            .args([role, &serde_json::to_string(job)?])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .with_context(|| format!("cannot start {:?}", words[0]))?;
+        let stdout = child.stdout.take().expect("standard output is piped");
+        Ok(Self { role, child, lines: BufReader::new(stdout).lines() })
+    }
+
+    async fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let Some(line) = self.lines.next_line().await? else {
+            bail!("the {} ended without an answer ({})", self.role, self.child.wait().await?);
+        };
+        serde_json::from_str(&line).with_context(|| format!("the {} printed {line:?}", self.role))
+    }
+
+    /// Waits for the exit, so that freeing this process's memory does not slow the next run.
+    async fn stop(&mut self) -> Result<()> {
+        drop(self.child.stdin.take());
+        match self.child.wait().await? {
+            status if status.success() => Ok(()),
+            status => bail!("the {} failed ({status})", self.role),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Echoes and one-way transfers over pipes.
+
+use std::time::Duration;
+
+use crate::case::{Bar, Case, Entry, Unit};
+use crate::network::Network;
+use crate::worker::Flavor;
+use crate::workload::{Pattern, Workload};
+
+const OURS: &str = "tensorduct";
+const ALL: &[&str] = &[OURS, "tcp", "rustls", "tonic", "quinn"];
+
+pub fn cases() -> Vec<Case> {
+    let large = echo(40_000_000, 600);
+    let pipelined = Workload {
+        pattern: Pattern::OneWay { messages: 20_000 },
+        bytes: 1024,
+        min_rounds: 4,
+        min_time: Duration::from_millis(400),
+    };
+    let gibibyte = Workload {
+        pattern: Pattern::OneWay { messages: 1 },
+        bytes: 1 << 30,
+        min_rounds: 1,
+        min_time: Duration::ZERO,
+    };
+    vec![
+        Case {
+            name: "echo-single",
+            title: "40 MB echo on loopback, one thread a process",
+            network: Network::loopback,
+            flavor: Flavor::CurrentThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: Entry::each(ALL, large),
+            bars: vec![beat("tonic", 1.3), beat("rustls", 0.8)],
+        },
+        Case {
+            name: "echo-multi",
+            title: "40 MB echo on loopback, multi-thread runtime",
+            network: Network::loopback,
+            flavor: Flavor::MultiThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: Entry::each(ALL, large),
+            bars: vec![beat("tonic", 1.1)],
+        },
+        Case {
+            name: "round-trip",
+            title: "64-byte round trip on loopback, one thread a process",
+            network: Network::loopback,
+            flavor: Flavor::CurrentThread,
+            unit: Unit::Microseconds,
+            entries: Entry::each(ALL, echo(64, 300)),
+            bars: vec![beat("tonic", 1.0)],
+        },
+        Case {
+            name: "pipelined",
+            title: "1 KiB messages one way on loopback, one thread a process",
+            network: Network::loopback,
+            flavor: Flavor::CurrentThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: Entry::each(ALL, pipelined),
+            bars: vec![beat("rustls", 0.5)],
+        },
+        Case {
+            name: "memory",
+            title: "1 GiB one way on loopback, one thread a process",
+            network: Network::loopback,
+            flavor: Flavor::CurrentThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: Entry::each(&[OURS], gibibyte),
+            bars: vec![Bar::Memory { of: OURS, slack: 128 << 20 }],
+        },
+        Case {
+            name: "scaling",
+            title: "400 MB echo against 40 MB on loopback, one thread a process",
+            network: Network::loopback,
+            flavor: Flavor::CurrentThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: vec![
+                Entry { label: "400 MB", contender: OURS, workload: echo(400_000_000, 0) },
+                Entry { label: "40 MB", contender: OURS, workload: large },
+            ],
+            bars: vec![Bar::Speed { of: "400 MB", over: "40 MB", at_least: Some(0.8) }],
+        },
+        Case {
+            name: "veth",
+            title: "40 MB echo between two network namespaces at MTU 1,500, one thread a process",
+            network: || Network::veth(1500),
+            flavor: Flavor::CurrentThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: Entry::each(&[OURS, "rustls", "tonic", "quinn"], large),
+            bars: vec![beat("quinn", 0.95), Bar::Speed { of: OURS, over: "tonic", at_least: None }],
+        },
+    ]
+}
+
+fn echo(bytes: usize, millis: u64) -> Workload {
+    let min_time = Duration::from_millis(millis);
+    Workload { pattern: Pattern::Echo, bytes, min_rounds: 4, min_time }
+}
+
+fn beat(peer: &'static str, ratio: f64) -> Bar {
+    Bar::Speed { of: OURS, over: peer, at_least: Some(ratio) }
+}
