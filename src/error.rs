@@ -25,6 +25,7 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     peer: Option<String>,
+    rank: Option<u32>,
     message: String,
 }
 
@@ -62,6 +63,8 @@ pub enum ErrorKind {
     Aborted,
     /// The peer's application declined the connection, pipe or message.
     Refused,
+    /// The peer has no room for more work, and did not start this. Try again later.
+    Overloaded,
     /// The peer broke the protocol, or speaks another version of it.
     Protocol,
 }
@@ -70,7 +73,7 @@ impl Error {
     /// Makes an error. Control characters in `message` are escaped.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = printable(&message.to_string()).into_owned();
-        Self(Arc::new(Details { kind, peer: None, message }))
+        Self(Arc::new(Details { kind, peer: None, rank: None, message }))
     }
 
     /// The class of this error.
@@ -81,6 +84,22 @@ impl Error {
     /// The peer that this error concerns, if any.
     pub fn peer(&self) -> Option<&str> {
         self.0.peer.as_deref()
+    }
+
+    /// The rank of the sender, receiver or member that this error concerns, if any.
+    pub fn rank(&self) -> Option<u32> {
+        self.0.rank
+    }
+
+    /// Names the peer's `role` and rank before its address: `sender 2 (10.0.0.1:4000)`.
+    pub(crate) fn with_rank(mut self, role: &str, rank: u32) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.rank = Some(rank);
+        details.peer = Some(match &details.peer {
+            Some(peer) => format!("{role} {rank} ({peer})"),
+            None => format!("{role} {rank}"),
+        });
+        self
     }
 
     /// The text without the peer's name.

@@ -1,10 +1,18 @@
-//! Moves tensors between processes and datacenters over encrypted QUIC.
+#![doc = include_str!("../README.md")]
 
 mod cluster;
 mod error;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
+mod pipe;
+pub mod queue;
+mod sync;
 mod tensor;
 mod text;
 mod tls;
+mod transport;
+pub mod wire;
 
 pub use bytes;
 pub use half;
@@ -12,7 +20,12 @@ pub use ndarray;
 
 pub use cluster::{Address, ToAddress};
 pub use error::{Error, ErrorKind, Result};
+pub use pipe::{Config, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf, Stats};
 #[cfg(feature = "safetensors")]
 pub use tensor::safetensors;
 pub use tensor::{DType, Element, F8E4M3, F8E5M2, Released, Tensor, TensorMut, TensorSpec};
 pub use tls::{ClusterKey, Credentials, Identity};
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub use transport::sim;
+pub use wire::{Descriptor, Limits, Message};

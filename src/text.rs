@@ -28,6 +28,16 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
     Some(text)
 }
 
+/// Lists the first few `items` for a message.
+pub(crate) fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    const MOST: usize = 32;
+    let mut shown: Vec<_> = items.into_iter().take(MOST + 1).map(|item| item.to_string()).collect();
+    if let Some(extra) = shown.get_mut(MOST) {
+        *extra = "and more".into();
+    }
+    shown.join(", ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,6 +2,7 @@
 
 mod framed;
 mod grpc;
+mod pipe;
 mod quic;
 mod tcp;
 mod tls;
@@ -15,6 +16,7 @@ use futures::future::BoxFuture;
 use crate::worker::Job;
 
 static CONTENDERS: &[Contender] = &[
+    Contender::new::<pipe::PipePeer>("tensorduct"),
     Contender::new::<framed::Framed<tcp::Tcp>>("tcp"),
     Contender::new::<framed::Framed<tls::Tls>>("rustls"),
     Contender::new::<grpc::Grpc>("tonic"),

@@ -35,7 +35,7 @@ impl Peer for PipePeer {
                     if count % messages != 0 {
                         continue;
                     }
-                    Message::new().tensor(TENSOR, tensor(receipt(std::mem::take(&mut total)))?)
+                    Message::new().with_tensor(TENSOR, tensor(receipt(std::mem::take(&mut total)))?)
                 }
             };
             pipe.send(reply).await?;
@@ -59,16 +59,16 @@ impl Peer for PipePeer {
     async fn burst(&mut self, payload: &Bytes, count: usize) -> Result<Message> {
         let tensor = tensor(payload.clone())?;
         for _ in 0..count {
-            self.pipe.send(Message::new().tensor(TENSOR, tensor.clone())).await?;
+            self.pipe.send(Message::new().with_tensor(TENSOR, tensor.clone())).await?;
         }
         self.pipe.recv().await?.context("the server closed without a reply")
     }
 
     fn bytes(reply: &Message) -> Result<&[u8]> {
-        Ok(reply.get(TENSOR)?.as_bytes()?)
+        Ok(reply.tensor(TENSOR)?.as_bytes()?)
     }
 
-    async fn close(mut self) -> Result<()> {
+    async fn close(self) -> Result<()> {
         Ok(self.pipe.close().await?)
     }
 }

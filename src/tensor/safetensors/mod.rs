@@ -20,6 +20,7 @@
 mod header;
 mod json;
 mod reader;
+mod staged;
 mod writer;
 
 use std::{collections::BTreeMap, fs, path::Path};

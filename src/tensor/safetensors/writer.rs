@@ -6,14 +6,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tempfile::NamedTempFile;
-
-use super::{Header, check_regular, writing};
+use super::{Header, check_regular, staged::Staged, writing};
 use crate::{Error, Result};
 
 /// A safetensors file being written, which appears at its path only on [`commit`](Self::commit).
 ///
-/// The data goes to a hidden file in the same directory, which dropping the writer removes.
+/// Dropping the writer leaves nothing behind. On Linux, neither does killing its process.
 ///
 /// ```
 /// use tensorduct::{DType, TensorSpec, safetensors::{Header, Metadata, Writer}};
@@ -30,7 +28,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Writer {
     path: PathBuf,
-    file: NamedTempFile,
+    file: Staged,
     remaining: u64,
     // A failed write may have stored part of its data, so nothing after it can be trusted.
     failure: Option<Error>,
@@ -54,13 +52,8 @@ impl Writer {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error.into()),
         }
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(".tensorduct-").suffix(".partial");
-        // Temporary files are private by default. The umask narrows this mode, as for any file.
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let mut file = builder.tempfile_in(directory(&path))?;
-        file.as_file_mut().write_all(header.as_bytes())?;
+        let mut file = Staged::create(&path)?;
+        file.file.write_all(header.as_bytes())?;
         Ok(Self { path, file, remaining: header.data_len(), failure: None })
     }
 
@@ -81,7 +74,7 @@ impl Writer {
                 format!("{given} bytes were given, but the header has room for {room} more");
             return Err(writing(&self.path, Error::invalid(message)));
         };
-        if let Err(error) = self.file.as_file_mut().write_all(data) {
+        if let Err(error) = self.file.file.write_all(data) {
             return Err(self.failure.insert(writing(&self.path, error)).clone());
         }
         self.remaining = remaining;
@@ -98,24 +91,6 @@ impl Writer {
             let message = format!("{remaining} bytes of data are missing; append them first");
             return Err(writing(&path, Error::invalid(message)));
         }
-        persist(file, &path).map_err(|error| writing(&path, error))
+        file.persist(&path).map_err(|error| writing(&path, error))
     }
-}
-
-fn persist(file: NamedTempFile, path: &Path) -> io::Result<()> {
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    #[cfg(unix)]
-    match fs::File::open(directory(path)).and_then(|directory| directory.sync_all()) {
-        // Some network and FUSE file systems cannot sync a directory at all.
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => {
-        }
-        synced => synced?,
-    }
-    Ok(())
-}
-
-fn directory(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
 }

@@ -1,0 +1,139 @@
+//! `tensorduct bench`.
+
+use std::{
+    num::NonZeroUsize,
+    time::{Duration, Instant},
+};
+
+use rand::{RngExt, rngs::SmallRng};
+use serde_json::json;
+use tensorduct::{
+    Address, DType, Endpoint, Error, ErrorKind, Message, Pipe, Result, Tensor, TensorMut,
+};
+
+use crate::{
+    child::LocalServer,
+    common::{Node, as_client, blocking, invalid, say},
+};
+
+/// Without `--rounds`, it goes on until it has done this many and taken this long.
+const ENOUGH: (usize, Duration) = (6, Duration::from_secs(2));
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// An `echo` server [default: start one on loopback, with a throwaway key]
+    #[arg(long, value_name = "ADDR")]
+    connect: Option<Address>,
+    /// What carries the tensor
+    #[arg(long, value_enum, default_value_t = Via::Pipe)]
+    via: Via,
+    /// The size of the f32 tensor
+    #[arg(long, value_name = "N", default_value_t = 40_000_000)]
+    bytes: usize,
+    /// How many echoes to time [default: at least 6, and at least 2 seconds' worth]
+    #[arg(long, value_name = "N")]
+    rounds: Option<NonZeroUsize>,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    node: Node,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Via {
+    Pipe,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    if !args.bytes.is_multiple_of(4) {
+        return Err(invalid(format!(
+            "--bytes must be a multiple of 4, the size of an f32, not {}",
+            args.bytes
+        )));
+    }
+    let (credentials, address, _server) = match &args.connect {
+        Some(address) => (args.node.credentials()?, args.node.server(address)?, None),
+        None => {
+            let server = LocalServer::start(&["echo"], &args.node).await?;
+            (server.credentials.clone(), server.address.clone(), Some(server))
+        }
+    };
+    let tensor = random(args.bytes / 4)?;
+    let endpoint = Endpoint::with_config(credentials, args.node.config())?;
+    let rounds = as_client(&endpoint, async {
+        match args.via {
+            Via::Pipe => {
+                let mut pipe = endpoint.connect(&address).await?;
+                let rounds =
+                    time(&args, &tensor, async |tensor| echo(&mut pipe, tensor).await).await?;
+                pipe.close().await.map(|()| rounds)
+            }
+        }
+    });
+    report(&args, rounds.await?)
+}
+
+async fn echo(pipe: &mut Pipe, tensor: Tensor) -> Result<Tensor> {
+    pipe.send(Message::new().with_tensor("x", tensor)).await?;
+    let reply = pipe.recv().await?.ok_or_else(|| wrong("the server finished without an echo"))?;
+    reply.tensor("x").cloned()
+}
+
+async fn time(
+    args: &Args,
+    tensor: &Tensor,
+    mut echo: impl AsyncFnMut(Tensor) -> Result<Tensor>,
+) -> Result<Vec<f64>> {
+    let (began, mut rounds) = (Instant::now(), Vec::new());
+    let enough = |done: usize| match args.rounds {
+        Some(rounds) => done >= rounds.get(),
+        None => done >= ENOUGH.0 && began.elapsed() >= ENOUGH.1,
+    };
+    while !enough(rounds.len()) {
+        let start = Instant::now();
+        let reply = echo(tensor.clone()).await?;
+        rounds.push(start.elapsed().as_secs_f64());
+        let sent = tensor.clone();
+        let verify = move || {
+            if reply == sent { Ok(()) } else { Err(wrong("the echo differs from what was sent")) }
+        };
+        // A long comparison must not keep the connection waiting.
+        if args.bytes > 1 << 20 { blocking(verify).await? } else { verify()? }
+    }
+    Ok(rounds)
+}
+
+fn report(args: &Args, mut rounds: Vec<f64>) -> Result<()> {
+    let (count, first) = (rounds.len(), rounds[0]);
+    // The first round pays for finding the link's rate, so it counts only if it is alone.
+    let steady = &mut rounds[usize::from(count > 1)..];
+    steady.sort_by(f64::total_cmp);
+    let p50 = steady[(steady.len() - 1) / 2].midpoint(steady[steady.len() / 2]);
+    let p99 = steady[(steady.len() * 99).div_ceil(100) - 1];
+    let rate = |seconds: f64| 2.0 * args.bytes as f64 / seconds / 1e6;
+    if args.json {
+        return say(json!({
+            "bytes": args.bytes,
+            "rounds": count,
+            "p50_us": p50 * 1e6,
+            "p99_us": p99 * 1e6,
+            "mb_per_s": rate(p50),
+            "first_mb_per_s": rate(first),
+        }));
+    }
+    say(format!("{count} echoes of {} bytes, encrypted and verified", args.bytes))?;
+    say(format!("round trip: {:.3} ms median, {:.3} ms p99", p50 * 1e3, p99 * 1e3))?;
+    say(format!("throughput: {:.1} MB/s ({:.1} MB/s in the first round)", rate(p50), rate(first)))
+}
+
+fn random(len: usize) -> Result<Tensor> {
+    let (mut tensor, mut rng) =
+        (TensorMut::zeros(DType::F32, &[len])?, rand::make_rng::<SmallRng>());
+    tensor.as_mut_slice::<f32>()?.fill_with(|| rng.random_range(-1.0..1.0));
+    Ok(tensor.freeze())
+}
+
+fn wrong(text: &str) -> Error {
+    Error::new(ErrorKind::Protocol, text)
+}

@@ -1,0 +1,47 @@
+//! A server that a benchmark starts for itself, on loopback with a throwaway key.
+
+use std::process::Stdio;
+
+use tensorduct::{Address, ClusterKey, Credentials, Error, ErrorKind, Result};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
+
+use crate::common::Node;
+
+/// This program, run again as a server. It ends when this is dropped or this process dies.
+pub(crate) struct LocalServer {
+    pub(crate) address: Address,
+    pub(crate) credentials: Credentials,
+    _child: Child,
+}
+
+impl LocalServer {
+    pub(crate) async fn start(command: &[&str], node: &Node) -> Result<Self> {
+        let (directory, key) = (tempfile::tempdir()?, ClusterKey::generate()?);
+        let path = directory.path().join("cluster.key");
+        key.save(&path)?;
+        let mut child = Command::new(std::env::current_exe()?)
+            .args(command)
+            .args(["--listen", "127.0.0.1:0", "--until-eof", "--key"])
+            .arg(&path)
+            .args(node.socket_buffer.map(|bytes| format!("--socket-buffer={bytes}")))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()?;
+        let mut line = String::new();
+        BufReader::new(child.stdout.take().expect("standard output is piped"))
+            .read_line(&mut line)
+            .await?;
+        let address = line.trim_end().strip_prefix("listening on ");
+        let address =
+            address.ok_or_else(|| Error::new(ErrorKind::Io, "the local server did not start"))?;
+        Ok(Self {
+            address: address.parse()?,
+            credentials: Credentials::from_key(key),
+            _child: child,
+        })
+    }
+}

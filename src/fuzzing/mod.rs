@@ -1,0 +1,21 @@
+//! The properties that the fuzz targets assert, so that `cargo test` can replay their seeds.
+//! Outside the compatibility promise.
+
+mod wire;
+
+/// Asserts a property of the code on arbitrary bytes, and panics if it does not hold.
+pub type Target = fn(&[u8]);
+
+/// Every target, by the name that it has in `fuzz/`.
+pub const TARGETS: &[(&str, Target)] = &[
+    ("raw_bytes", wire::raw_bytes),
+    ("round_trip", wire::round_trip),
+    ("chunking", wire::chunking),
+    ("reassembly", wire::reassembly),
+];
+
+/// Runs the target called `name`.
+pub fn run(name: &str, data: &[u8]) {
+    let (_, target) = TARGETS.iter().find(|(known, _)| *known == name).expect("a known target");
+    target(data);
+}

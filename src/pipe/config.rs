@@ -1,0 +1,182 @@
+//! An endpoint's settings.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use crate::{
+    Error, Identity, Limits, Result,
+    transport::{Network, Settings},
+    wire::RESERVE,
+};
+
+/// Settings for an [`Endpoint`](crate::Endpoint). The defaults need no tuning for any link.
+///
+/// ```
+/// use std::time::Duration;
+/// use tensorduct::Config;
+///
+/// let config = Config::default()
+///     .liveness_timeout(Duration::from_secs(5))
+///     .authorize(|peer| peer.has_name("trainer.example"));
+/// ```
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Config {
+    pub(crate) connect_timeout: Duration,
+    pub(crate) liveness_timeout: Duration,
+    pub(crate) shutdown_grace: Duration,
+    pub(crate) limits: Limits,
+    pub(super) memory_budget: u64,
+    pub(crate) queue_bytes: u64,
+    pub(super) max_pipes: u32,
+    pub(super) io_threads: usize,
+    max_connections: usize,
+    socket_buffer: usize,
+    authorize: Option<Authorize>,
+    pub(crate) network: Network,
+}
+
+#[derive(Clone)]
+struct Authorize(Arc<dyn Fn(&Identity) -> bool + Send + Sync>);
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            connect_timeout: Duration::from_secs(30),
+            liveness_timeout: Duration::from_secs(20),
+            shutdown_grace: Duration::from_secs(5),
+            limits: Limits::default(),
+            memory_budget: 256 << 20,
+            queue_bytes: 256 << 20,
+            max_pipes: 1024,
+            io_threads: 0,
+            max_connections: 4096,
+            socket_buffer: 4 << 20,
+            authorize: None,
+            network: Network::default(),
+        }
+    }
+}
+
+impl Config {
+    /// Sets how long connecting keeps trying. The default, 30 s, lets the nodes of a job start in
+    /// any order.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connect_timeout = crate::sync::bounded(timeout);
+        self
+    }
+
+    /// Sets how long a peer may be silent before every wait on it fails. The default, 20 s,
+    /// outlasts a routing change. Endpoints keep idle connections alive by themselves, and the
+    /// shorter of the two ends' timeouts applies.
+    pub fn liveness_timeout(mut self, timeout: Duration) -> Self {
+        self.liveness_timeout = crate::sync::bounded(timeout);
+        self
+    }
+
+    /// Sets how long shutting down waits for queued messages to leave. The default is 5 s.
+    pub fn shutdown_grace(mut self, grace: Duration) -> Self {
+        self.shutdown_grace = crate::sync::bounded(grace);
+        self
+    }
+
+    /// Sets the largest message that this endpoint accepts.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
+    /// Sets the most bytes that one connection may send ahead of what the application has asked
+    /// for. The default is 256 MiB. A pipe uses at most half of what other pipes leave free, and
+    /// no more than its path needs; each also has 32 KiB of its own.
+    pub fn memory_budget(mut self, bytes: u64) -> Self {
+        self.memory_budget = bytes;
+        self
+    }
+
+    /// Sets the most bytes that a [`queue::Receiver`](crate::queue::Receiver) holds for all its
+    /// senders together. The default is 256 MiB. Half is shared out evenly, at least 32 KiB each,
+    /// and half takes messages that are larger than a share; one larger still is admitted alone.
+    pub fn queue_bytes(mut self, bytes: u64) -> Self {
+        self.queue_bytes = bytes;
+        self
+    }
+
+    /// Sets how many pipes a client may have open on one connection; more wait their turn. The
+    /// default is 1,024, whose own credit comes to 32 MiB.
+    pub fn max_pipes(mut self, count: u32) -> Self {
+        self.max_pipes = count;
+        self
+    }
+
+    /// Sets how many connections each port accepts. The default is 4,096.
+    pub fn max_connections(mut self, count: usize) -> Self {
+        self.max_connections = count;
+        self
+    }
+
+    /// Sets the size to ask for each socket's buffers. The default is 4 MiB. The system may grant
+    /// less, which [`Stats`](crate::Stats) shows.
+    pub fn socket_buffer(mut self, bytes: usize) -> Self {
+        self.socket_buffer = bytes;
+        self
+    }
+
+    /// Runs the network on `count` threads of its own. The default, 0, uses the caller's runtime,
+    /// which has the least latency. Use threads if the program blocks its runtime, as a training
+    /// step may: an endpoint that is not polled looks dead to its peers.
+    pub fn io_threads(mut self, count: usize) -> Self {
+        self.io_threads = count;
+        self
+    }
+
+    /// Refuses every peer, client or server, for which `allow` returns false. It runs once for
+    /// each connection, after the peer has proved its identity, and must not block.
+    pub fn authorize(mut self, allow: impl Fn(&Identity) -> bool + Send + Sync + 'static) -> Self {
+        self.authorize = Some(Authorize(Arc::new(allow)));
+        self
+    }
+
+    /// Puts the endpoint on a host of a simulated network.
+    #[cfg(feature = "sim")]
+    #[doc(hidden)]
+    pub fn simulate(mut self, host: crate::sim::Host) -> Self {
+        self.network = Network::Simulated(host);
+        self
+    }
+
+    pub(super) fn allows(&self, identity: &Identity) -> bool {
+        self.authorize.as_ref().is_none_or(|allow| (allow.0)(identity))
+    }
+
+    /// Checks the values, and derives the transport's from them.
+    pub(super) fn settings(&self) -> Result<Settings> {
+        let check = |good: bool, rule: &str, found: &dyn fmt::Debug| {
+            if good { Ok(()) } else { Err(Error::invalid(format!("{rule}, not {found:?}"))) }
+        };
+        let Self { liveness_timeout: liveness, max_pipes, io_threads, max_connections, .. } = *self;
+        check(
+            liveness >= Duration::from_millis(10),
+            "liveness_timeout must be at least 10ms",
+            &liveness,
+        )?;
+        check((1..=1 << 16).contains(&max_pipes), "max_pipes must be 1 to 65536", &max_pipes)?;
+        check(io_threads <= 1024, "io_threads must be at most 1024", &io_threads)?;
+        check(max_connections > 0, "max_connections must be at least 1", &max_connections)?;
+        let credit = self.memory_budget.saturating_add(RESERVE * u64::from(max_pipes));
+        Ok(Settings {
+            network: self.network.clone(),
+            liveness,
+            socket_buffer: self.socket_buffer.min(1 << 29),
+            max_connections,
+            // Stripes that wait for their descriptor can hold all the credit, and must still
+            // leave room for that descriptor and for granted messages.
+            window: credit.saturating_add(32 << 20).saturating_mul(2),
+        })
+    }
+}
+
+impl fmt::Debug for Authorize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Authorize")
+    }
+}

@@ -1,0 +1,209 @@
+//! The entry point: credentials and settings, from which pipes are opened and accepted.
+
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+};
+
+use tokio::{runtime::Handle, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Config, DEFAULT_SERVICE, Listener, PING_SERVICE, Ping, Pipe, dial::Links, listener::Sites,
+    threads::IoThreads,
+};
+use crate::{
+    Address, Credentials, Error, ErrorKind, Result, ToAddress, transport::Transport, wire::Marker,
+};
+
+/// One node's presence on the network. It can connect, listen, or both.
+///
+/// Clones share connections and ports. Pipes and listeners keep their endpoint alive; when the
+/// last of them all is dropped it shuts down in the background. Call
+/// [`shutdown`](Self::shutdown) before the process exits, so that peers hear a goodbye.
+///
+/// ```
+/// use tensorduct::{ClusterKey, Credentials, Endpoint, Message};
+///
+/// # #[tokio::main] async fn main() -> tensorduct::Result<()> {
+/// let endpoint = Endpoint::new(Credentials::from_key(ClusterKey::generate()?))?;
+/// let mut listener = endpoint.listen("127.0.0.1:0").await?;
+///
+/// let mut client = endpoint.connect(listener.local_addr()).await?;
+/// client.send(Message::new().with_metadata("hello")).await?;
+///
+/// let mut server = listener.accept().await?;
+/// assert_eq!(server.recv().await?.unwrap().metadata(), "hello");
+/// client.close().await?;
+/// endpoint.shutdown().await;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Endpoint(Arc<Lifeline>);
+
+/// Held by the application's handles and never by a task, so its drop means that nobody is left.
+pub(super) struct Lifeline {
+    shared: Arc<Shared>,
+    links: Links,
+    sites: Sites,
+    /// Cancelled when the dedicated I/O threads have ended, if there are any.
+    threads_gone: Option<CancellationToken>,
+}
+
+/// What an endpoint's tasks need.
+pub(super) struct Shared {
+    pub(super) transport: Arc<Transport>,
+    pub(super) config: Config,
+    pub(super) stopping: CancellationToken,
+    pub(super) lifeline: Weak<Lifeline>,
+}
+
+impl Endpoint {
+    /// An endpoint with the default [`Config`], on the current tokio runtime.
+    pub fn new(credentials: Credentials) -> Result<Self> {
+        Self::with_config(credentials, Config::default())
+    }
+
+    /// An endpoint with `config`. It opens no socket until it connects or listens.
+    pub fn with_config(credentials: Credentials, config: Config) -> Result<Self> {
+        let settings = config.settings()?;
+        let threads =
+            (config.io_threads > 0).then(|| IoThreads::start(config.io_threads)).transpose()?;
+        let runtime = match &threads {
+            Some(threads) => threads.runtime.clone(),
+            None => Handle::try_current().map_err(|_| {
+                Error::invalid(
+                    "make the endpoint inside a tokio runtime, or set Config::io_threads",
+                )
+            })?,
+        };
+        let transport = Arc::new(Transport::new(credentials, settings, runtime)?);
+        let (stopping, tasks) = (CancellationToken::new(), transport.tasks.clone());
+        let threads_gone =
+            threads.map(|threads| threads.run_until(async move { tasks.wait().await }));
+        Ok(Self(Arc::new_cyclic(|lifeline| Lifeline {
+            shared: Arc::new(Shared { transport, config, stopping, lifeline: lifeline.clone() }),
+            links: Links::default(),
+            sites: Sites::new(),
+            threads_gone,
+        })))
+    }
+
+    /// Opens a pipe to the default service at `address`.
+    ///
+    /// The first pipe to an address makes the connection, trying with backoff until
+    /// [`Config::connect_timeout`], so the server may start later. Rejected credentials fail at
+    /// once. Later pipes share that connection and cost no round trip, but wait while
+    /// [`Config::max_pipes`] of the server's are open.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future opens no pipe. A connection under way goes on, for later pipes.
+    pub async fn connect(&self, address: impl ToAddress) -> Result<Pipe> {
+        self.connect_service(address, DEFAULT_SERVICE).await
+    }
+
+    /// As [`connect`](Self::connect), to a named service. If the server has no such service, the
+    /// pipe fails with [`ErrorKind::NotFound`] one round trip later.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`connect`](Self::connect).
+    pub async fn connect_service(&self, address: impl ToAddress, service: &str) -> Result<Pipe> {
+        let address = address.to_address()?;
+        self.open(&address, &Marker::new(service)?).await
+    }
+
+    /// Offers the default service on the UDP address `address`. Port 0 picks a free port.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future binds nothing.
+    pub async fn listen(&self, address: impl ToAddress) -> Result<Listener> {
+        self.listen_service(address, DEFAULT_SERVICE).await
+    }
+
+    /// As [`listen`](Self::listen), for a named service. Services of one endpoint share a port
+    /// when they name the same address. Names that start with `tensorduct.` are the crate's own.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future binds nothing.
+    pub async fn listen_service(&self, address: impl ToAddress, service: &str) -> Result<Listener> {
+        Marker::new(service)?;
+        let address = address.to_address()?;
+        let addrs = self.config().network.resolve(&address).await?;
+        self.0.sites.listen(self, &self.0.shared, &addrs, service)
+    }
+
+    /// Connects to `address` and times one round trip. Every listening endpoint answers.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`connect`](Self::connect).
+    pub async fn ping(&self, address: impl ToAddress) -> Result<Ping> {
+        let mut pipe = self.connect_service(address, PING_SERVICE).await?;
+        let start = Instant::now();
+        pipe.finish();
+        pipe.recv().await?;
+        Ok(Ping { round_trip: start.elapsed(), peer: pipe.peer().clone(), stats: pipe.stats() })
+    }
+
+    /// Stops listening and receiving, gives queued messages [`Config::shutdown_grace`] to leave,
+    /// and closes every connection. When it returns, the ports are free and no task is left.
+    ///
+    /// Only [`Pipe::close`] proves delivery, so call that first where it matters.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, the shutdown goes on in the background.
+    pub async fn shutdown(&self) {
+        self.0.stop();
+        self.0.shared.transport.tasks.wait().await;
+        if let Some(gone) = &self.0.threads_gone {
+            gone.cancelled().await;
+        }
+    }
+
+    pub(crate) async fn open(&self, address: &Address, marker: &Marker) -> Result<Pipe> {
+        loop {
+            let session = self.0.links.session(&self.0.shared, address).await?;
+            if let Some(pipe) = session.open(marker).await {
+                return Ok(pipe);
+            }
+        }
+    }
+
+    /// Where the endpoint's own tasks run.
+    pub(crate) fn runtime(&self) -> &Handle {
+        &self.0.shared.transport.runtime
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.0.shared.config
+    }
+}
+
+impl Lifeline {
+    fn stop(&self) {
+        self.shared.stopping.cancel();
+        self.sites.close();
+        self.shared.transport.tasks.close();
+    }
+}
+
+impl Drop for Lifeline {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("config", self.config()).finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn shut_down() -> Error {
+    Error::new(ErrorKind::Closed, "this endpoint has shut down")
+}

@@ -1,0 +1,47 @@
+//! The other end of a pipe.
+
+use std::{fmt, net::SocketAddr, sync::Arc};
+
+use crate::{Address, Identity};
+
+/// Who is at the other end of a pipe. It displays as errors name it.
+#[derive(Debug, Clone)]
+pub struct Peer(Arc<Details>);
+
+#[derive(Debug)]
+struct Details {
+    identity: Identity,
+    addr: SocketAddr,
+    label: String,
+}
+
+impl Peer {
+    /// What the peer's credentials proved.
+    pub fn identity(&self) -> &Identity {
+        &self.0.identity
+    }
+
+    /// The peer's address when it connected. A client's may change afterwards.
+    pub fn addr(&self) -> SocketAddr {
+        self.0.addr
+    }
+
+    /// A server is known by the address that the caller gave.
+    pub(super) fn dialled(identity: Identity, addr: SocketAddr, address: &Address) -> Self {
+        Self(Arc::new(Details { identity, addr, label: address.to_string() }))
+    }
+
+    pub(super) fn accepted(identity: Identity, addr: SocketAddr) -> Self {
+        let label = match identity.name() {
+            Some(name) => format!("{} at {addr}", crate::error::printable(name)),
+            None => addr.to_string(),
+        };
+        Self(Arc::new(Details { identity, addr, label }))
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.label)
+    }
+}

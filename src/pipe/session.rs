@@ -1,0 +1,311 @@
+//! What a connection's pipe handles and its driver share.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, Weak},
+    task::Waker,
+    time::Duration,
+};
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
+
+use super::{
+    Peer, Pipe,
+    credit::Pool,
+    endpoint::{Lifeline, Shared},
+    inbound::Place,
+    outbound::Source,
+    state::PipeState,
+};
+use crate::{
+    Error, ErrorKind, Limits, Result,
+    sync::{Waiter, lock},
+    transport::PathStats,
+    wire::{Frame, Hello, Layout, Marker, Reason, StripeHeader},
+};
+
+/// The least that a pipe may send ahead, which keeps a local link busy while its reader works.
+const MIN_PATH_WINDOW: u64 = 4 << 20;
+
+/// An established connection, as its pipes see it.
+#[derive(Debug)]
+pub(super) struct Session {
+    pub(super) peer: Peer,
+    /// What the peer accepts.
+    pub(super) limits: Limits,
+    pub(super) endpoint: Weak<Lifeline>,
+    slots: Arc<Semaphore>,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+pub(super) struct State {
+    pipes: FxHashMap<u64, PipeState>,
+    /// The number of the first pipe that has not been opened.
+    next_pipe: u64,
+    /// Pipes that have output for the driver.
+    pub(super) dirty: Vec<u64>,
+    /// Pipes that have stripes to send, which take turns.
+    striping: VecDeque<u64>,
+    pub(super) driver: Waiter,
+    pub(super) path: PathStats,
+    /// What the driver is asked to do besides moving frames.
+    pub(super) order: Option<Order>,
+    /// Why no pipe can be opened.
+    error: Option<Error>,
+    common: Common,
+}
+
+/// What the state machine of each pipe needs from its session.
+#[derive(Debug)]
+pub(super) struct Common {
+    pub(super) sending: Pool,
+    pub(super) receiving: Pool,
+    /// How much a pipe must send ahead to keep the path full.
+    pub(super) path_window: u64,
+    pub(super) stripe_shift: u8,
+    /// How many tasks have been woken.
+    woken: u64,
+    after: AfterUnlock,
+}
+
+/// Wakers and tensors' owners are foreign code, which must not run under the lock.
+#[derive(Default)]
+struct AfterUnlock {
+    wakers: SmallVec<[Waker; 2]>,
+    frames: SmallVec<[Frame; 1]>,
+    garbage: Vec<Box<dyn Send>>,
+}
+
+#[derive(Debug)]
+pub(super) enum Order {
+    Ping,
+    GiveUp(Error),
+}
+
+/// One stripe for a connection to send.
+#[derive(Debug)]
+pub(super) struct Stripe {
+    pub(super) header: StripeHeader,
+    pub(super) source: Arc<Source>,
+}
+
+impl Session {
+    pub(super) fn new(shared: &Shared, peer: Peer, theirs: &Hello, path: PathStats) -> Arc<Self> {
+        let common = Common {
+            sending: Pool::new(theirs.budget),
+            receiving: Pool::new(shared.config.memory_budget),
+            path_window: MIN_PATH_WINDOW,
+            stripe_shift: *Layout::SHIFTS.end(),
+            woken: 0,
+            after: AfterUnlock::default(),
+        };
+        Arc::new(Self {
+            peer,
+            limits: theirs.limits,
+            endpoint: shared.lifeline.clone(),
+            slots: Arc::new(Semaphore::new(theirs.pipes.clamp(1, 1 << 16) as usize)),
+            state: Mutex::new(State {
+                pipes: FxHashMap::default(),
+                next_pipe: 0,
+                dirty: Vec::new(),
+                striping: VecDeque::new(),
+                driver: Waiter::default(),
+                path,
+                order: None,
+                error: None,
+                common,
+            }),
+        })
+    }
+
+    /// Runs `work` under the lock, and its wake-ups and drops after.
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = lock(&self.state);
+        let result = work(&mut state);
+        let after = std::mem::take(&mut state.common.after);
+        drop(state);
+        after.wakers.into_iter().for_each(Waker::wake);
+        result
+    }
+
+    /// Opens a pipe, once the server has room for one. `None` if the connection has ended.
+    pub(super) async fn open(self: &Arc<Self>, marker: &Marker) -> Option<Pipe> {
+        let permit = self.slots.clone().acquire_owned().await.ok()?;
+        let id = self.with(|state| {
+            let id = state.error.is_none().then(|| state.add_pipe())?;
+            state.update(id, |pipe, _| {
+                pipe.out.marker(marker);
+                (pipe.handles, pipe.permit) = (Pipe::HANDLES, Some(permit));
+            });
+            Some(id)
+        })?;
+        Some(Pipe::new(self, id))
+    }
+
+    /// Checks now, instead of at the liveness timeout, whether the peer still answers. If it does
+    /// not, the connection ends.
+    pub(super) async fn probe(&self) -> bool {
+        let order = |order| {
+            self.with(|state| {
+                if !matches!(state.order, Some(Order::GiveUp(_))) {
+                    state.order = Some(order);
+                }
+                state.common.wake(&mut state.driver);
+                state.path
+            })
+        };
+        let before = order(Order::Ping);
+        // Time for a few lost packets, or for a busy runtime at the other end.
+        let limit = (before.rtt * 10).max(Duration::from_secs(2));
+        let deadline = Instant::now() + limit;
+        while self.is_open() && Instant::now() < deadline {
+            sleep(Duration::from_millis(5)).await;
+            if self.with(|state| state.path.acks_received) > before.acks_received {
+                return self.is_open();
+            }
+        }
+        let text = format!("the peer did not answer within {limit:?}, and another took its place");
+        order(Order::GiveUp(Error::new(ErrorKind::PeerLost, text)));
+        false
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        !self.slots.is_closed()
+    }
+
+    /// Lets each pipe deliver what it has committed, and nothing more.
+    pub(super) fn wind_down(&self, error: &Error) {
+        let reason = Reason::new(ErrorKind::Closed, "the peer is shutting down");
+        self.end_pipes(error, |pipe, common| {
+            pipe.inbound.stop(|| (error.clone(), reason.clone()), &mut pipe.out, common);
+            pipe.outbound.end(|| Some(reason.clone()));
+            common.wake(&mut pipe.outbound.waiter);
+        });
+    }
+
+    /// Gives `error` to every waiter.
+    pub(super) fn disconnect(&self, error: &Error) {
+        self.end_pipes(error, |pipe, common| pipe.disconnect(error, common));
+    }
+
+    fn end_pipes(&self, error: &Error, end: impl Fn(&mut PipeState, &mut Common)) {
+        self.slots.close();
+        self.with(|state| {
+            state.error.get_or_insert_with(|| error.clone());
+            for id in state.pipes.keys().copied().collect::<Vec<_>>() {
+                state.update(id, &end);
+            }
+        });
+    }
+}
+
+impl State {
+    /// Adds the next pipe, with no handles, and returns its number.
+    pub(super) fn add_pipe(&mut self) -> u64 {
+        self.pipes.insert(self.next_pipe, PipeState::default());
+        self.next_pipe += 1;
+        self.next_pipe - 1
+    }
+
+    /// Changes a pipe, if it still exists, and then schedules or frees it as needed.
+    pub(super) fn update<T>(
+        &mut self,
+        id: u64,
+        change: impl FnOnce(&mut PipeState, &mut Common) -> T,
+    ) -> Option<T> {
+        let pipe = self.pipes.get_mut(&id)?;
+        let result = change(pipe, &mut self.common);
+        if !pipe.dirty && pipe.has_output() {
+            pipe.dirty = true;
+            self.dirty.push(id);
+            self.common.wake(&mut self.driver);
+        }
+        if !pipe.striping && pipe.outbound.has_stripes() {
+            pipe.striping = true;
+            self.striping.push_back(id);
+            self.common.wake(&mut self.driver);
+        }
+        if pipe.is_over() {
+            pipe.permit = None;
+            if pipe.handles == 0 {
+                self.pipes.remove(&id);
+            }
+        }
+        Some(result)
+    }
+
+    pub(super) fn next_stripe(&mut self) -> Option<Stripe> {
+        while let Some(id) = self.striping.pop_front() {
+            let next = self.update(id, |pipe, _| {
+                pipe.striping = false;
+                pipe.outbound.next_stripe()
+            });
+            if let Some((source, index)) = next.flatten() {
+                let header = StripeHeader { pipe: id, message: source.number, index };
+                return Some(Stripe { header, source });
+            }
+        }
+        None
+    }
+
+    /// Finds where a stripe belongs. One that breaks the rules breaks off its pipe.
+    pub(super) fn place(&mut self, header: &StripeHeader) -> Place {
+        let found = self.update(header.pipe, |pipe, common| {
+            pipe.inbound.place(header.message).unwrap_or_else(|error| {
+                pipe.break_off(error, common);
+                Place::Gone
+            })
+        });
+        found.unwrap_or(if header.pipe >= self.next_pipe { Place::Wait } else { Place::Gone })
+    }
+
+    /// Tells a pipe that a message is whole, or that a stripe was bad.
+    pub(super) fn landed(&mut self, pipe: u64, result: Result<()>) {
+        self.update(pipe, |pipe, common| match result {
+            Ok(()) => common.wake(&mut pipe.inbound.waiter),
+            Err(error) => pipe.break_off(error, common),
+        });
+    }
+
+    pub(super) fn set_path(&mut self, path: PathStats) {
+        // A message stays in flight for one round trip, its receipt takes another, and each
+        // repair of a loss one more.
+        self.common.path_window = path.window.saturating_mul(4).max(MIN_PATH_WINDOW);
+        self.path = path;
+    }
+
+    pub(super) fn woken(&self) -> u64 {
+        self.common.woken
+    }
+}
+
+impl Common {
+    pub(super) fn wake(&mut self, waiter: &mut Waiter) {
+        if let Some(waker) = waiter.take() {
+            self.woken += 1;
+            self.after.wakers.push(waker);
+        }
+    }
+
+    /// Drops `value` after the lock is released.
+    pub(super) fn discard(&mut self, value: impl Send + 'static) {
+        self.after.garbage.push(Box::new(value));
+    }
+
+    /// As `discard`, without an allocation for each small message.
+    pub(super) fn discard_frame(&mut self, frame: Frame) {
+        self.after.frames.push(frame);
+    }
+}
+
+impl std::fmt::Debug for AfterUnlock {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("AfterUnlock")
+    }
+}

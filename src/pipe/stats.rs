@@ -1,0 +1,101 @@
+//! What can be observed of a pipe and its connection.
+
+use std::time::Duration;
+
+use super::Peer;
+use crate::transport::PathStats;
+
+/// A snapshot of one pipe's counts, and of the connection that it shares with others.
+#[derive(Debug, Clone)]
+pub struct Stats {
+    pub(super) delivered: u64,
+    pub(super) received: u64,
+    pub(super) path: PathStats,
+}
+
+impl Stats {
+    /// How many of this pipe's messages the peer is known to have taken or refused.
+    pub fn messages_delivered(&self) -> u64 {
+        self.delivered
+    }
+
+    /// How many messages this end of the pipe has taken or refused.
+    pub fn messages_received(&self) -> u64 {
+        self.received
+    }
+
+    /// The smoothed round trip, queues included.
+    pub fn round_trip(&self) -> Duration {
+        self.path.rtt
+    }
+
+    /// The shortest round trip seen.
+    pub fn min_round_trip(&self) -> Duration {
+        self.path.min_rtt
+    }
+
+    /// The largest UDP payload known to cross the path. It climbs for a few round trips.
+    pub fn mtu(&self) -> usize {
+        self.path.mtu.into()
+    }
+
+    /// How many bytes congestion control allows in flight.
+    pub fn congestion_window(&self) -> u64 {
+        self.path.window
+    }
+
+    /// UDP payload sent, with headers and repairs.
+    pub fn bytes_sent(&self) -> u64 {
+        self.path.bytes_sent
+    }
+
+    /// UDP payload received.
+    pub fn bytes_received(&self) -> u64 {
+        self.path.bytes_received
+    }
+
+    /// Packets sent.
+    pub fn packets_sent(&self) -> u64 {
+        self.path.packets_sent
+    }
+
+    /// Packets sent and then judged lost.
+    pub fn packets_lost(&self) -> u64 {
+        self.path.packets_lost
+    }
+
+    /// The size that the system granted this end's socket for sending.
+    pub fn send_buffer(&self) -> usize {
+        self.path.send_buffer
+    }
+
+    /// The size that the system granted this end's socket for receiving.
+    pub fn receive_buffer(&self) -> usize {
+        self.path.receive_buffer
+    }
+}
+
+/// The answer to [`Endpoint::ping`](crate::Endpoint::ping).
+#[derive(Debug, Clone)]
+pub struct Ping {
+    pub(super) peer: Peer,
+    pub(super) round_trip: Duration,
+    pub(super) stats: Stats,
+}
+
+impl Ping {
+    /// Who answered.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// How long the answer took, not counting the time to connect.
+    pub fn round_trip(&self) -> Duration {
+        self.round_trip
+    }
+
+    /// The state of the connection.
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+}

@@ -1,0 +1,86 @@
+//! Feeds stripes to a connection, only as fast as it sends them.
+//!
+//! A stripe that QUIC holds cannot be cancelled or given to another pipe's turn, so a connection
+//! takes the next one only when it is about to run dry.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+
+use super::session::{Session, Stripe};
+use crate::transport::{Connection, PathStats, Stream, Written};
+
+/// Unsent bytes below which another stripe is taken: more than a connection sends in one turn.
+const LOW_WATER: u64 = 384 << 10;
+
+/// A little under what QUIC adds to each packet, so that the backlog is never overestimated.
+const PACKET_OVERHEAD: u64 = 30;
+
+#[derive(Default)]
+pub(super) struct StripeSender {
+    /// A stripe that waits for a stream, or for room in its stream.
+    current: Option<Sending>,
+    /// The length of each stripe that is not wholly acknowledged, and their sum.
+    open: FxHashMap<Stream, u64>,
+    unacknowledged: u64,
+    /// An estimate of the bytes that QUIC holds and has not sent, since quinn does not tell.
+    backlog: u64,
+    payload_sent: u64,
+}
+
+struct Sending {
+    stream: Option<Stream>,
+    chunks: VecDeque<Bytes>,
+}
+
+impl StripeSender {
+    /// The peer has acknowledged or stopped `stream`.
+    pub(super) fn retire(&mut self, stream: Stream) {
+        self.unacknowledged -= self.open.remove(&stream).unwrap_or(0);
+    }
+
+    pub(super) fn feed(&mut self, conn: &mut Connection, session: &Session) {
+        let PathStats { bytes_sent, packets_sent, window, .. } = conn.stats();
+        let payload = bytes_sent.saturating_sub(PACKET_OVERHEAD * packets_sent);
+        let sent = payload.saturating_sub(std::mem::replace(&mut self.payload_sent, payload));
+        self.backlog = self.backlog.saturating_sub(sent).min(self.unacknowledged);
+        // The estimate drifts low. This bounds what the drift can add up to.
+        let most = window.saturating_mul(5).saturating_add(4 << 20);
+
+        while self.write(conn) && self.backlog < LOW_WATER && self.unacknowledged < most {
+            let Some(Stripe { header, source }) = session.with(|state| state.next_stripe()) else {
+                return;
+            };
+            match source.layout.cut(&source.message, header.index) {
+                Ok(pieces) => {
+                    let chunks = std::iter::once(header.encode()).chain(pieces).collect();
+                    self.current = Some(Sending { stream: None, chunks });
+                }
+                Err(error) => session.with(|state| state.landed(header.pipe, Err(error))),
+            }
+        }
+    }
+
+    /// Hands over the current stripe. Returns whether all of it went.
+    fn write(&mut self, conn: &mut Connection) -> bool {
+        let Some(sending) = &mut self.current else { return true };
+        let stream = match sending.stream {
+            Some(stream) => stream,
+            None => {
+                let Some(stream) = conn.open_one_way() else { return false };
+                let len = sending.chunks.iter().map(|chunk| chunk.len() as u64).sum();
+                self.open.insert(stream, len);
+                self.unacknowledged += len;
+                self.backlog += len;
+                *sending.stream.insert(stream)
+            }
+        };
+        if conn.write(stream, &mut sending.chunks) == Written::Blocked {
+            return false;
+        }
+        conn.finish(stream);
+        self.current = None;
+        true
+    }
+}

@@ -1,0 +1,157 @@
+//! What a message holds, without the tensors' bytes.
+
+use bytes::{BufMut, Bytes, BytesMut};
+use smallvec::SmallVec;
+
+use super::{Cursor, Limits, limits::within};
+use crate::{DType, Error, Result, TensorMut, TensorSpec};
+
+/// What a message and each of its tensors cost in credit beyond their bytes: about the memory of
+/// the structures that hold them, so that a flood of empty messages is bounded too.
+const OVERHEAD: u64 = 256;
+
+/// A tensor's entry without its name and dimensions.
+const ENTRY_BYTES: usize = 7;
+
+/// A message's metadata and the name, dtype and shape of each of its tensors.
+///
+/// [`Pipe::recv_offer`](crate::Pipe::recv_offer) shows it before the tensors arrive.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Descriptor {
+    pub(super) metadata: Bytes,
+    pub(super) entries: Vec<Entry>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Entry {
+    pub(super) name: String,
+    pub(super) spec: TensorSpec,
+}
+
+impl Descriptor {
+    /// The bytes that the sender attached.
+    pub fn metadata(&self) -> &Bytes {
+        &self.metadata
+    }
+
+    /// Each tensor's name, dtype and shape, in order.
+    pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &TensorSpec)> {
+        self.entries.iter().map(|entry| (entry.name.as_str(), &entry.spec))
+    }
+
+    /// The size of all the tensors together.
+    pub fn byte_len(&self) -> u64 {
+        self.entries.iter().fold(0, |sum, entry| sum.saturating_add(entry.spec.byte_len() as u64))
+    }
+
+    /// The credit that the message uses until it is taken.
+    pub(crate) fn cost(&self) -> u64 {
+        let overhead = OVERHEAD * (1 + self.entries.len() as u64) + self.encoded_len() as u64;
+        self.byte_len().saturating_add(overhead)
+    }
+
+    /// A zeroed buffer for each tensor.
+    pub(crate) fn allocate(&self) -> Result<Vec<TensorMut>> {
+        self.entries.iter().map(|entry| TensorMut::zeroed(entry.spec.clone())).collect()
+    }
+
+    /// Checks that `buffers` are one for each tensor, of its dtype and shape.
+    pub(crate) fn check_buffers(&self, buffers: &[TensorMut]) -> Result<()> {
+        if buffers.len() != self.entries.len() {
+            let (given, needed) = (buffers.len(), self.entries.len());
+            return Err(Error::invalid(format!("{given} buffers were given for {needed} tensors")));
+        }
+        match self.entries.iter().zip(buffers).find(|(entry, buffer)| entry.spec != *buffer.spec())
+        {
+            None => Ok(()),
+            Some((Entry { name, spec }, buffer)) => Err(Error::invalid(format!(
+                "tensor {name:?} is {spec}, but its buffer is {}",
+                buffer.spec()
+            ))),
+        }
+    }
+
+    /// The rules for local and remote descriptors alike.
+    pub(crate) fn check(&self, limits: &Limits) -> Result<()> {
+        within(self.metadata.len() as u64, limits.metadata_bytes.into(), "bytes of metadata")?;
+        within(self.entries.len() as u64, limits.tensors.into(), "tensors")?;
+        within(self.byte_len(), limits.message_bytes, "bytes")?;
+        self.check_format()
+    }
+
+    /// The rules that hold whatever the receiver's limits are.
+    pub(super) fn check_format(&self) -> Result<()> {
+        let longest = self.entries.iter().map(|entry| entry.name.len()).max().unwrap_or(0);
+        within(longest as u64, Limits::MAX_NAME_BYTES as u64, "bytes in a tensor's name")?;
+        let most = Limits::MAX_DESCRIPTOR_BYTES as u64;
+        within(self.encoded_len() as u64, most, "bytes of metadata, names and shapes")?;
+        match self.repeated_name() {
+            None => Ok(()),
+            Some(name) => Err(Error::invalid(format!("two tensors are named {name:?}"))),
+        }
+    }
+
+    fn repeated_name(&self) -> Option<&str> {
+        let names = self.tensors().map(|(name, _)| name).filter(|name| !name.is_empty());
+        let mut names: SmallVec<[&str; 8]> = names.collect();
+        names.sort_unstable();
+        names.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0])
+    }
+
+    pub(super) fn encoded_len(&self) -> usize {
+        let entry = |e: &Entry| ENTRY_BYTES + e.name.len() + 8 * e.spec.shape().len();
+        10 + self.metadata.len() + self.entries.iter().map(entry).sum::<usize>()
+    }
+
+    /// The casts are safe after `check_format`.
+    pub(super) fn encode(&self, out: &mut BytesMut) {
+        out.put_u32_le(self.metadata.len() as u32);
+        out.put_slice(&self.metadata);
+        out.put_u32_le(self.entries.len() as u32);
+        for Entry { name, spec } in &self.entries {
+            out.put_u16_le(name.len() as u16);
+            out.put_slice(name.as_bytes());
+            out.put_slice(&[spec.dtype().code(), 0, spec.shape().len() as u8]);
+            spec.shape().iter().for_each(|&size| out.put_u64_le(size as u64));
+            out.put_u16_le(0);
+        }
+        out.put_u16_le(0);
+    }
+
+    pub(super) fn decode(cursor: &mut Cursor<'_>, limits: &Limits) -> Result<Self> {
+        let len = cursor.u32()?;
+        within(len.into(), limits.metadata_bytes.into(), "bytes of metadata")?;
+        // A copy, so that a few bytes do not keep a whole batch of packets alive.
+        let metadata = Bytes::copy_from_slice(cursor.take(len as usize)?);
+        let count = cursor.u32()?;
+        within(count.into(), limits.tensors.into(), "tensors")?;
+        let mut entries =
+            Vec::with_capacity((count as usize).min(cursor.remaining() / ENTRY_BYTES));
+        for _ in 0..count {
+            entries.push(Entry::decode(cursor)?);
+        }
+        cursor.short_bytes()?; // Fields of later versions.
+        let descriptor = Self { metadata, entries };
+        descriptor.check(limits)?;
+        Ok(descriptor)
+    }
+}
+
+impl Entry {
+    fn decode(cursor: &mut Cursor<'_>) -> Result<Self> {
+        let name = cursor.text()?.to_owned();
+        let [dtype, encoding, rank] = cursor.array()?;
+        let unknown =
+            |what, code| Error::protocol(format!("a tensor has the unknown {what} {code}"));
+        let dtype = DType::from_code(dtype).ok_or_else(|| unknown("dtype", dtype))?;
+        if encoding != 0 {
+            return Err(unknown("encoding", encoding));
+        }
+        let mut shape = SmallVec::<[usize; 8]>::new();
+        for _ in 0..rank {
+            shape.push(usize::try_from(cursor.u64()?).unwrap_or(usize::MAX));
+        }
+        cursor.short_bytes()?; // Fields of later versions.
+        Ok(Self { name, spec: TensorSpec::new(dtype, &shape)? })
+    }
+}

@@ -1,0 +1,97 @@
+//! Metadata and named tensors that travel together.
+
+use bytes::Bytes;
+
+use super::descriptor::{Descriptor, Entry};
+use crate::{Error, ErrorKind, Result, Tensor, TensorMut};
+
+/// Metadata and a list of named tensors, which arrive whole or not at all.
+///
+/// Cloning a message shares its tensors' bytes.
+///
+/// ```
+/// use tensorduct::{Message, Tensor};
+///
+/// let grad = Tensor::from_vec(&[2, 2], vec![0.5f32; 4])?;
+/// let message = Message::new().with_metadata("step 7").with_tensor("grad", grad);
+/// assert_eq!(message.metadata(), "step 7");
+/// assert_eq!(message.tensor("grad")?.shape(), [2, 2]);
+/// # Ok::<(), tensorduct::Error>(())
+/// ```
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Message {
+    pub(super) descriptor: Descriptor,
+    pub(super) tensors: Vec<Tensor>,
+}
+
+impl Message {
+    /// A message with no metadata and no tensors.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the metadata: any bytes that the application likes.
+    #[must_use]
+    pub fn with_metadata(mut self, metadata: impl Into<Bytes>) -> Self {
+        self.descriptor.metadata = metadata.into();
+        self
+    }
+
+    /// Appends a tensor. Sending fails if two tensors share a name, unless it is empty.
+    #[must_use]
+    pub fn with_tensor(mut self, name: impl Into<String>, tensor: Tensor) -> Self {
+        self.descriptor.entries.push(Entry { name: name.into(), spec: tensor.spec().clone() });
+        self.tensors.push(tensor);
+        self
+    }
+
+    /// The bytes that the sender attached.
+    pub fn metadata(&self) -> &Bytes {
+        &self.descriptor.metadata
+    }
+
+    /// The tensor called `name`, or an error that lists the names that there are.
+    pub fn tensor(&self, name: &str) -> Result<&Tensor> {
+        if let Some((_, tensor)) = self.tensors().find(|(found, _)| *found == name) {
+            return Ok(tensor);
+        }
+        let some: Vec<_> = self.tensors().map(|(name, _)| name).take(8).collect();
+        let more = if self.tensors.len() > some.len() { " and more" } else { "" };
+        let text = format!("the message has no tensor named {name:?}; it has {some:?}{more}");
+        Err(Error::new(ErrorKind::NotFound, text))
+    }
+
+    /// The tensors and their names, in order.
+    pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
+        self.descriptor.tensors().map(|(name, _)| name).zip(&self.tensors)
+    }
+
+    /// Takes the tensors and their names, in order.
+    pub fn into_tensors(self) -> impl ExactSizeIterator<Item = (String, Tensor)> {
+        self.descriptor.entries.into_iter().map(|entry| entry.name).zip(self.tensors)
+    }
+
+    /// Everything but the tensors' bytes.
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.descriptor
+    }
+
+    /// `buffers` match `descriptor` and are full.
+    pub(crate) fn from_buffers(descriptor: Descriptor, buffers: Vec<TensorMut>) -> Self {
+        Self { descriptor, tensors: buffers.into_iter().map(TensorMut::freeze).collect() }
+    }
+
+    /// Moves the contents into `buffers`, which match the descriptor.
+    pub(crate) fn copied_into(self, mut buffers: Vec<TensorMut>) -> Result<Self> {
+        for (buffer, tensor) in buffers.iter_mut().zip(&self.tensors) {
+            buffer.as_bytes_mut()?.copy_from_slice(tensor.as_bytes()?);
+        }
+        Ok(Self::from_buffers(self.descriptor, buffers))
+    }
+}
+
+impl<N: Into<String>> FromIterator<(N, Tensor)> for Message {
+    fn from_iter<I: IntoIterator<Item = (N, Tensor)>>(tensors: I) -> Self {
+        tensors.into_iter().fold(Self::new(), |all, (name, tensor)| all.with_tensor(name, tensor))
+    }
+}
