@@ -49,6 +49,9 @@ struct Options {
     /// Run only the cases whose name contains this
     #[arg(long, value_name = "SUBSTRING", default_value = "", hide_default_value = true)]
     only: String,
+    /// Run only the rows whose label contains this, as for profiling
+    #[arg(long, value_name = "SUBSTRING", default_value = "", hide_default_value = true)]
+    rows: String,
     /// Shrink every workload, to check that it runs; the figures mean nothing
     #[arg(long)]
     smoke: bool,
@@ -77,6 +80,9 @@ async fn run_suite(mut cases: Vec<Case>, options: &Options) -> Result<()> {
     let names = cases.iter().map(|case| case.name).collect::<Vec<_>>().join(", ");
     cases.retain(|case| case.name.contains(&options.only));
     ensure!(!cases.is_empty(), "no case's name contains {:?}; pick from {names}", options.only);
+    for case in &mut cases {
+        case.entries.retain(|entry| entry.label.contains(&options.rows));
+    }
     if options.smoke {
         let entries = cases.iter_mut().flat_map(|case| &mut case.entries);
         entries.for_each(|entry| entry.workload.shrink());

@@ -18,6 +18,11 @@ use crate::worker::{ClientReport, Job};
 /// What a run may take beyond its workload's minimum time. The longest needs a few seconds.
 const GRACE: Duration = Duration::from_secs(60);
 
+/// Makes glibc keep freed memory, for every contender. Otherwise each large buffer is mapped
+/// afresh, and page faults cut tonic to a quarter of its best.
+const ALLOCATOR: &str =
+    "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000:glibc.malloc.arena_max=1";
+
 /// An entry's outcome in every repeat, or its first failure.
 pub struct Row<'a> {
     pub entry: &'a Entry,
@@ -81,6 +86,7 @@ impl Worker {
         let mut child = Command::new(&words[0])
             .args(&words[1..])
             .args([role, &serde_json::to_string(job)?])
+            .env("GLIBC_TUNABLES", ALLOCATOR)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)

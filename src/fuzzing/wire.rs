@@ -154,7 +154,7 @@ fn frame(input: &mut Unstructured<'_>) -> Result<Frame> {
         7 => Frame::Stop(reason(input)?),
         8 => Frame::Window { bytes: input.arbitrary()?, ask: input.arbitrary()? },
         9 => Frame::Striped {
-            descriptor: message(input, 4000)?.descriptor().clone(),
+            descriptor: message(input, 4000)?.descriptor().clone().into(),
             stripe_shift: input.int_in_range(Layout::SHIFTS)?,
             ask: input.arbitrary()?,
         },

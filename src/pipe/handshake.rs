@@ -134,7 +134,7 @@ async fn receive_hello(conn: &mut Connection) -> Result<Hello> {
                 Event::Lost(error) => Some(Err(error)),
                 _ => None,
             }),
-        _ => Some(Hello::decode(&bytes)),
+        _ => Some(Hello::decode(&bytes).inspect(|hello| conn.set_peer_buffer(hello.socket_buffer))),
     })
     .await
 }

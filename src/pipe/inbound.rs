@@ -49,8 +49,8 @@ pub(super) struct Inbound {
 #[derive(Debug)]
 enum Body {
     Whole(Message),
-    Asked(Descriptor, u8),
-    Arriving(Descriptor, Owner),
+    Asked(Box<Descriptor>, u8),
+    Arriving(Box<Descriptor>, Owner),
 }
 
 /// Frees a landing's memory even while streams still refer to it.
@@ -166,7 +166,7 @@ impl Inbound {
         Poll::Ready(match (self.pop(common), assembly) {
             (Some(Body::Whole(message)), _) => Ok(Some(message)),
             (Some(Body::Arriving(descriptor, _)), Some(assembly)) => {
-                assembly.finish(descriptor).map(Some)
+                assembly.finish(*descriptor).map(Some)
             }
             _ => unreachable!("the first message was just seen to be whole"),
         })

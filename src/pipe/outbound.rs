@@ -83,7 +83,8 @@ impl Outbound {
         Poll::Pending
     }
 
-    /// Commits the message in `slot`, after `poll_ready`. An error leaves it there.
+    /// Commits the message in `slot`, after `poll_ready`. If it is left there, the pipe has no
+    /// more need of it.
     pub(super) fn commit(
         &mut self,
         slot: &mut Option<Message>,
@@ -94,8 +95,10 @@ impl Outbound {
         if self.held.is_some() {
             return Err(Error::invalid("start_send was called before poll_ready was ready"));
         }
-        self.held = slot.take();
-        self.advance(out, common)
+        if !self.try_send(slot, out, common)? {
+            self.held = slot.take();
+        }
+        Ok(())
     }
 
     /// Resolves once every message is taken and, if `ended`, the peer has seen the end.
@@ -144,7 +147,7 @@ impl Outbound {
             frame => return Err(Error::protocol(format!("the frame {frame:?} is out of turn"))),
         }
         common.wake(&mut self.waiter);
-        self.advance(out, common)
+        self.send_held(out, common)
     }
 
     /// The peer takes no more. That is no failure to close if it had taken everything.
@@ -248,9 +251,27 @@ impl Outbound {
         Ok(())
     }
 
-    /// Sends the held message, if credit allows or if no receipt could make it do so.
-    fn advance(&mut self, out: &mut Encoder, common: &mut Common) -> Result<()> {
-        let Some(descriptor) = self.held.as_ref().map(Message::descriptor) else { return Ok(()) };
+    fn send_held(&mut self, out: &mut Encoder, common: &mut Common) -> Result<()> {
+        let Some(held) = self.held.take() else { return Ok(()) };
+        let mut slot = Some(held);
+        let sent = self.try_send(&mut slot, out, common);
+        match sent {
+            Ok(true) => common.discard(slot),
+            _ => self.held = slot,
+        }
+        sent.map(drop)
+    }
+
+    /// Sends the message in `slot` if credit allows, or asks if no receipt could make it do so.
+    /// Returns false if it must wait. An inline message stays in `slot`.
+    fn try_send(
+        &mut self,
+        slot: &mut Option<Message>,
+        out: &mut Encoder,
+        common: &mut Common,
+    ) -> Result<bool> {
+        let Some(message) = slot else { return Ok(true) };
+        let descriptor = message.descriptor();
         let (cost, small) = (descriptor.cost(), descriptor.byte_len() <= MAX_INLINE_BYTES);
         let cap = self.window.map_or(u64::MAX, |window| window.max(RESERVE));
         let fits = |total| total <= cap && common.sending.offers(&self.account, total);
@@ -259,31 +280,29 @@ impl Outbound {
         let ahead = used - self.sent.front().unwrap_or(&0);
         let ask = !fits(cost) || (self.ask_first && !small);
         let eager = fits(used.saturating_add(cost)) && ahead < common.path_window;
-        let Some(message) = self.held.take_if(|_| self.asking.is_none() && (ask || eager)) else {
-            return Ok(());
-        };
+        if self.asking.is_some() || !(ask || eager) {
+            return Ok(false);
+        }
 
-        let (number, cost) = (self.count(), if ask { 0 } else { cost });
+        let number = self.count();
+        if small && !ask {
+            out.inline(message)?;
+        } else {
+            let (descriptor, stripe_shift) = (descriptor.clone(), common.stripe_shift);
+            let layout = Layout::new(&descriptor, stripe_shift)?;
+            out.control(&Frame::Striped { descriptor: descriptor.into(), stripe_shift, ask });
+            self.asking = ask.then_some(number);
+            self.striped_until = number + 1;
+            if let Some(message) = slot.take_if(|_| layout.stripes() > 0) {
+                self.uploads.push_back(Upload {
+                    source: Arc::new(Source { number, message, layout }),
+                    next: 0,
+                });
+            }
+        }
+        let cost = if ask { 0 } else { cost };
         common.sending.charge(&mut self.account, cost);
         self.sent.push_back(cost);
-        if small && !ask {
-            let frame = Frame::Inline(message);
-            let written = out.checked_frame(&frame);
-            common.discard_frame(frame);
-            return written;
-        }
-        let (descriptor, stripe_shift) = (message.descriptor().clone(), common.stripe_shift);
-        let layout = Layout::new(&descriptor, stripe_shift)?;
-        out.control(&Frame::Striped { descriptor, stripe_shift, ask });
-        self.asking = ask.then_some(number);
-        self.striped_until = number + 1;
-        match layout.stripes() {
-            0 => common.discard(message),
-            _ => self.uploads.push_back(Upload {
-                source: Arc::new(Source { number, message, layout }),
-                next: 0,
-            }),
-        }
-        Ok(())
+        Ok(true)
     }
 }

@@ -26,7 +26,7 @@ use crate::{
     Error, ErrorKind, Limits, Result,
     sync::{Waiter, lock},
     transport::PathStats,
-    wire::{Frame, Hello, Layout, Marker, Reason, StripeHeader},
+    wire::{Hello, Layout, Marker, Reason, StripeHeader},
 };
 
 /// The least that a pipe may send ahead, which keeps a local link busy while its reader works.
@@ -78,7 +78,6 @@ pub(super) struct Common {
 #[derive(Default)]
 struct AfterUnlock {
     wakers: SmallVec<[Waker; 2]>,
-    frames: SmallVec<[Frame; 1]>,
     garbage: Vec<Box<dyn Send>>,
 }
 
@@ -128,9 +127,12 @@ impl Session {
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
         let result = work(&mut state);
-        let after = std::mem::take(&mut state.common.after);
-        drop(state);
-        after.wakers.into_iter().for_each(Waker::wake);
+        let after = &mut state.common.after;
+        if !after.wakers.is_empty() || !after.garbage.is_empty() {
+            let after = std::mem::take(after);
+            drop(state);
+            after.wakers.into_iter().for_each(Waker::wake);
+        }
         result
     }
 
@@ -296,11 +298,6 @@ impl Common {
     /// Drops `value` after the lock is released.
     pub(super) fn discard(&mut self, value: impl Send + 'static) {
         self.after.garbage.push(Box::new(value));
-    }
-
-    /// As `discard`, without an allocation for each small message.
-    pub(super) fn discard_frame(&mut self, frame: Frame) {
-        self.after.frames.push(frame);
     }
 }
 

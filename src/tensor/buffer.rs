@@ -1,10 +1,9 @@
-//! Writable, aligned memory, and the only place that allocates it.
+//! Writable, aligned memory.
 
 use bytemuck::allocation::{cast_vec, try_zeroed_vec};
 use bytes::BytesMut;
-use memmap2::MmapMut;
 
-use super::Element;
+use super::{Element, maps::Map};
 use crate::{Error, ErrorKind, Result};
 
 /// One huge page on x86-64 and on AArch64 with 4 KiB pages. A smaller map cannot use one.
@@ -20,22 +19,17 @@ pub(super) enum Buffer {
     U32(Vec<u32>),
     U64(Vec<u64>),
     Bytes(BytesMut),
-    Map(MmapMut),
+    Map(Map),
 }
 
 impl Buffer {
-    /// At least `len` zero bytes, aligned for every dtype.
-    pub(super) fn zeroed(len: usize) -> Result<Self> {
+    /// At least `len` bytes, aligned for every dtype: zeros, or if `reuse`, anything.
+    pub(super) fn new(len: usize, reuse: bool) -> Result<Self> {
         if len < MAP_THRESHOLD {
             let words = try_zeroed_vec(len.div_ceil(size_of::<u64>()));
             return words.map(Self::U64).map_err(|()| out_of_memory(len));
         }
-        let map = MmapMut::map_anon(len).map_err(|_| out_of_memory(len))?;
-        // Huge pages save 511 of every 512 page faults. A kernel without them refuses the advice,
-        // and the map works all the same.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self::Map(map))
+        Map::new(len, reuse).map(Self::Map).map_err(|_| out_of_memory(len))
     }
 
     /// Takes over the allocation of `elements`.
@@ -55,7 +49,7 @@ impl Buffer {
             Self::U32(words) => bytemuck::cast_slice(words),
             Self::U64(words) => bytemuck::cast_slice(words),
             Self::Bytes(bytes) => bytes,
-            Self::Map(map) => map,
+            Self::Map(map) => map.bytes(),
         }
     }
 
@@ -66,7 +60,7 @@ impl Buffer {
             Self::U32(words) => bytemuck::cast_slice_mut(words),
             Self::U64(words) => bytemuck::cast_slice_mut(words),
             Self::Bytes(bytes) => bytes,
-            Self::Map(map) => map,
+            Self::Map(map) => map.bytes_mut(),
         }
     }
 }

@@ -9,6 +9,7 @@ mod array;
 mod buffer;
 mod dtype;
 mod element;
+mod maps;
 mod mutable;
 mod released;
 #[cfg(feature = "safetensors")]

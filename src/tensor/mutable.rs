@@ -35,7 +35,12 @@ impl TensorMut {
     }
 
     pub(crate) fn zeroed(spec: TensorSpec) -> Result<Self> {
-        Ok(Self { buffer: Buffer::zeroed(spec.byte_len())?, spec, offset: 0 })
+        Ok(Self { buffer: Buffer::new(spec.byte_len(), false)?, spec, offset: 0 })
+    }
+
+    /// Memory that may hold an earlier tensor's bytes, for a caller that writes all of it.
+    pub(crate) fn to_overwrite(spec: TensorSpec) -> Result<Self> {
+        Ok(Self { buffer: Buffer::new(spec.byte_len(), true)?, spec, offset: 0 })
     }
 
     /// Gives `elements` a shape, without copying them.

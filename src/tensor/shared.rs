@@ -46,7 +46,11 @@ impl Tensor {
 
     /// Takes little-endian elements. Copies them only if they are not aligned for `dtype`.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Self> {
-        let spec = TensorSpec::new(dtype, shape)?;
+        Self::from_spec(TensorSpec::new(dtype, shape)?, bytes)
+    }
+
+    pub(crate) fn from_spec(spec: TensorSpec, bytes: Bytes) -> Result<Self> {
+        let dtype = spec.dtype();
         spec.check_byte_len(bytes.len())?;
         if is_aligned(&bytes, dtype) {
             return Ok(Self { spec, storage: Storage::Foreign(bytes) });

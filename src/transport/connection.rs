@@ -4,7 +4,10 @@ use std::{
     future::poll_fn,
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -42,6 +45,8 @@ pub(crate) struct Connection {
     timer: Option<(Instant, Pin<Box<Sleep>>)>,
     evicted: bool,
     buffers: (usize, usize),
+    /// Shared with the congestion controller.
+    peer_buffer: Arc<AtomicU64>,
 }
 
 #[derive(Debug)]
@@ -78,6 +83,7 @@ impl Connection {
         handle: ConnectionHandle,
         quic: quinn_proto::Connection,
         inbox: Arc<Mutex<Inbox>>,
+        peer_buffer: Arc<AtomicU64>,
     ) -> Self {
         Self {
             quic,
@@ -90,6 +96,7 @@ impl Connection {
             blocked: None,
             timer: None,
             evicted: false,
+            peer_buffer,
         }
     }
 
@@ -226,6 +233,11 @@ impl Connection {
             let count = if count == 0 { 0 } else { count.saturating_add(count / 7 + 2) };
             self.quic.set_max_concurrent_streams(dir, count.into());
         }
+    }
+
+    /// Tells congestion control how much the peer's socket can hold.
+    pub(crate) fn set_peer_buffer(&self, bytes: u32) {
+        self.peer_buffer.store(bytes.into(), Ordering::Relaxed);
     }
 
     /// Who the peer proved to be. Known after [`Event::Connected`].

@@ -5,6 +5,7 @@
 //! polls it, so there is no lock around encryption and no task for each stream, and a batch of
 //! packets can be as large as the kernel allows.
 
+mod congestion;
 mod connection;
 mod port;
 #[cfg(feature = "sim")]

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     future::poll_fn,
     net::SocketAddr,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex, Weak, atomic::AtomicU64},
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
@@ -105,7 +105,9 @@ impl Port {
         name: &str,
     ) -> Result<Connection> {
         let port = Self::bind(transport, udp::any_address(peer))?;
-        let (config, now) = (transport.client_config(peer), transport.settings.network.now());
+        let peer_buffer = Arc::<AtomicU64>::default();
+        let config = transport.client_config(peer, peer_buffer.clone());
+        let now = transport.settings.network.now();
         let mut state = lock(&port.state);
         let (handle, quic) = state
             .endpoint
@@ -113,7 +115,7 @@ impl Port {
             .map_err(|error| Error::invalid(format!("cannot connect: {error}")))?;
         let inbox = state.routes.entry(handle).or_default().clone();
         drop(state);
-        Ok(Connection::new(port, handle, quic, inbox))
+        Ok(Connection::new(port, handle, quic, inbox, peer_buffer))
     }
 
     pub(crate) fn local_addr(&self) -> SocketAddr {
@@ -200,11 +202,12 @@ impl Port {
             let retry = state.endpoint.retry(incoming, &mut response);
             retry.map_err(|error| state.endpoint.ignore(error.into_incoming())).ok()
         } else {
-            let config = self.transport.server_config(Some(peer));
+            let peer_buffer = Arc::<AtomicU64>::default();
+            let config = self.transport.server_config(Some((peer, peer_buffer.clone())));
             match state.endpoint.accept(incoming, now, &mut response, Some(config)) {
                 Ok((handle, quic)) => {
                     let inbox = state.add_handshake(handle, wakers);
-                    return Some(Connection::new(self.clone(), handle, quic, inbox));
+                    return Some(Connection::new(self.clone(), handle, quic, inbox, peer_buffer));
                 }
                 Err(error) => error.response,
             }

@@ -1,18 +1,21 @@
 //! How QUIC is configured, and why.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 
 use aws_lc_rs::hmac;
 use quinn_proto::{
     AckFrequencyConfig, ClientConfig, EndpointConfig, HashedConnectionIdGenerator,
     MtuDiscoveryConfig, ServerConfig, TransportConfig, VarInt,
-    congestion::CubicConfig,
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
-use super::Network;
+use super::{Network, congestion};
 use crate::{Credentials, Error, Result};
 
 /// The most UDP payload in one system call, over IPv4 or IPv6.
@@ -87,28 +90,38 @@ impl Transport {
         config
     }
 
-    pub(super) fn client_config(&self, peer: SocketAddr) -> ClientConfig {
+    pub(super) fn client_config(
+        &self,
+        peer: SocketAddr,
+        peer_buffer: Arc<AtomicU64>,
+    ) -> ClientConfig {
         let mut config = ClientConfig::new(self.client.clone());
-        config.transport_config(self.path_config(peer));
+        config.transport_config(self.path_config(peer, peer_buffer));
         config
     }
 
     /// With no `peer`, the configuration that looks at a first packet.
-    pub(super) fn server_config(&self, peer: Option<SocketAddr>) -> Arc<ServerConfig> {
+    pub(super) fn server_config(
+        &self,
+        peer: Option<(SocketAddr, Arc<AtomicU64>)>,
+    ) -> Arc<ServerConfig> {
         let mut config = self.server.clone();
-        if let Some(peer) = peer {
-            config.transport_config(self.path_config(peer));
+        if let Some((peer, peer_buffer)) = peer {
+            config.transport_config(self.path_config(peer, peer_buffer));
         }
         Arc::new(config)
     }
 
-    fn path_config(&self, peer: SocketAddr) -> Arc<TransportConfig> {
+    fn path_config(&self, peer: SocketAddr, peer_buffer: Arc<AtomicU64>) -> Arc<TransportConfig> {
         let Settings { liveness, window, ref network, .. } = self.settings;
         let route = network.route(peer);
         let packet = route.payload.clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
         let mut discovery = MtuDiscoveryConfig::default();
         // A burst of ordinary loss can look like a black hole, so look again soon.
-        discovery.upper_bound(packet).black_hole_cooldown(Duration::from_secs(1));
+        discovery
+            .upper_bound(packet)
+            .minimum_change(4)
+            .black_hole_cooldown(Duration::from_millis(20));
 
         // A batch of packets gets one acknowledgement, and a lone request gets it with its reply.
         let mut acks = AckFrequencyConfig::default();
@@ -118,8 +131,9 @@ impl Transport {
         // The idle timer restarts at the first keep-alive that goes unanswered.
         let keep_alive = liveness / 10;
         let window = VarInt::from_u64(window).unwrap_or(VarInt::MAX);
-        let mut cubic = CubicConfig::default();
-        cubic.initial_window(10 * u64::from(packet));
+        // 32 Ethernet packets, as much of the web starts with, or 6 of the largest.
+        let initial_window = (6 * u64::from(packet)).max(32 * 1452);
+        let controller = congestion::Factory { initial_window, peer_buffer };
 
         let mut config = TransportConfig::default();
         config
@@ -132,11 +146,13 @@ impl Transport {
             .receive_window(window)
             .send_window(window.into_inner())
             .datagram_receive_buffer_size(None)
+            // A millisecond of reordering at 1 Gbit/s is not loss. Time still finds real loss.
+            .packet_threshold(128)
             .initial_rtt(Duration::from_millis(100))
             .initial_mtu(if route.local { packet } else { MIN_PACKET_BYTES })
             .mtu_discovery_config(Some(discovery))
             .ack_frequency_config(Some(acks))
-            .congestion_controller_factory(Arc::new(cubic));
+            .congestion_controller_factory(Arc::new(controller));
         Arc::new(config)
     }
 }

@@ -3,10 +3,10 @@
 use bytes::{Buf, Bytes};
 
 use super::{
-    Cursor, Descriptor, Frame, Limits, MAX_INLINE_BYTES, Marker, Message, frame::kind,
-    limits::within,
+    Cursor, Frame, Limits, MAX_INLINE_BYTES, Marker, Message, frame::kind, limits::within,
+    message::Parts,
 };
-use crate::{Result, TensorMut};
+use crate::{Result, Tensor};
 
 /// Reads one direction of a pipe's stream.
 ///
@@ -23,10 +23,10 @@ pub struct Decoder {
 /// An inline message whose tensors are still arriving.
 #[derive(Debug)]
 struct Inline {
-    descriptor: Descriptor,
-    buffers: Vec<TensorMut>,
-    tensor: usize,
-    offset: usize,
+    /// Holds the tensors that are whole.
+    message: Message,
+    /// The start of the next.
+    partial: Vec<u8>,
 }
 
 impl Decoder {
@@ -43,13 +43,12 @@ impl Decoder {
     /// Reads the next frame.
     pub fn frame(&mut self, input: &mut Bytes) -> Result<Option<Frame>> {
         loop {
-            if let Some(mut inline) = self.inline.take() {
-                if inline.fill(input)? {
-                    let message = Message::from_buffers(inline.descriptor, inline.buffers);
-                    return Ok(Some(Frame::Inline(message)));
-                }
-                self.inline = Some(inline);
-                return Ok(None);
+            if let Some(inline) = &mut self.inline {
+                let whole = inline.fill(input)?;
+                return Ok(self
+                    .inline
+                    .take_if(|_| whole)
+                    .map(|inline| Frame::Inline(inline.message)));
             }
             let Self { limits, partial, inline } = self;
             let decode = |bytes: &[u8]| {
@@ -57,7 +56,7 @@ impl Decoder {
                 let frame = match bytes[0] {
                     kind::OPTIONAL.. => return Ok(None),
                     kind::INLINE => {
-                        *inline = Some(Inline::new(Descriptor::decode(&mut body, limits)?)?);
+                        *inline = Some(Inline::new(&mut body, limits)?);
                         None
                     }
                     kind => Some(Frame::decode_body(kind, &mut body, limits)?),
@@ -112,22 +111,30 @@ fn gather<T>(
 }
 
 impl Inline {
-    fn new(descriptor: Descriptor) -> Result<Self> {
+    fn new(body: &mut Cursor<'_>, limits: &Limits) -> Result<Self> {
+        let mut message = Message::new();
+        let Parts { descriptor, tensors } = &mut *message.0;
+        descriptor.decode(body, limits)?;
         within(descriptor.byte_len(), MAX_INLINE_BYTES, "inline bytes")?;
-        Ok(Self { buffers: descriptor.allocate()?, descriptor, tensor: 0, offset: 0 })
+        tensors.reserve_exact(descriptor.entries.len());
+        Ok(Self { message, partial: Vec::new() })
     }
 
-    /// Returns whether every tensor is full.
+    /// Returns whether every tensor is whole.
     fn fill(&mut self, input: &mut Bytes) -> Result<bool> {
-        while let Some(buffer) = self.buffers.get_mut(self.tensor) {
-            let rest = &mut buffer.as_bytes_mut()?[self.offset..];
-            let len = rest.len().min(input.len());
-            input.copy_to_slice(&mut rest[..len]);
-            if len < rest.len() {
-                self.offset += len;
+        let Parts { descriptor, tensors } = &mut *self.message.0;
+        for entry in &descriptor.entries[tensors.len()..] {
+            let missing = entry.spec.byte_len() - self.partial.len();
+            let len = missing.min(input.len());
+            self.partial.reserve_exact(missing);
+            self.partial.extend_from_slice(&input[..len]);
+            input.advance(len);
+            if len < missing {
                 return Ok(false);
             }
-            (self.tensor, self.offset) = (self.tensor + 1, 0);
+            // One allocation, which every common allocator aligns well enough to need no other.
+            let bytes = std::mem::take(&mut self.partial).into();
+            tensors.push(Tensor::from_spec(entry.spec.clone(), bytes)?);
         }
         Ok(true)
     }

@@ -1,6 +1,7 @@
 //! What a message holds, without the tensors' bytes.
 
 use bytes::{BufMut, Bytes, BytesMut};
+use compact_str::CompactString;
 use smallvec::SmallVec;
 
 use super::{Cursor, Limits, limits::within};
@@ -19,12 +20,12 @@ const ENTRY_BYTES: usize = 7;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Descriptor {
     pub(super) metadata: Bytes,
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: SmallVec<[Entry; 1]>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Entry {
-    pub(super) name: String,
+    pub(super) name: CompactString,
     pub(super) spec: TensorSpec,
 }
 
@@ -50,9 +51,9 @@ impl Descriptor {
         self.byte_len().saturating_add(overhead)
     }
 
-    /// A zeroed buffer for each tensor.
+    /// A buffer for each tensor, to be written in full.
     pub(crate) fn allocate(&self) -> Result<Vec<TensorMut>> {
-        self.entries.iter().map(|entry| TensorMut::zeroed(entry.spec.clone())).collect()
+        self.entries.iter().map(|entry| TensorMut::to_overwrite(entry.spec.clone())).collect()
     }
 
     /// Checks that `buffers` are one for each tensor, of its dtype and shape.
@@ -92,6 +93,7 @@ impl Descriptor {
     }
 
     fn repeated_name(&self) -> Option<&str> {
+        self.entries.get(1)?;
         let names = self.tensors().map(|(name, _)| name).filter(|name| !name.is_empty());
         let mut names: SmallVec<[&str; 8]> = names.collect();
         names.sort_unstable();
@@ -118,28 +120,26 @@ impl Descriptor {
         out.put_u16_le(0);
     }
 
-    pub(super) fn decode(cursor: &mut Cursor<'_>, limits: &Limits) -> Result<Self> {
+    /// Fills an empty descriptor.
+    pub(super) fn decode(&mut self, cursor: &mut Cursor<'_>, limits: &Limits) -> Result<()> {
         let len = cursor.u32()?;
         within(len.into(), limits.metadata_bytes.into(), "bytes of metadata")?;
         // A copy, so that a few bytes do not keep a whole batch of packets alive.
-        let metadata = Bytes::copy_from_slice(cursor.take(len as usize)?);
+        self.metadata = Bytes::copy_from_slice(cursor.take(len as usize)?);
         let count = cursor.u32()?;
         within(count.into(), limits.tensors.into(), "tensors")?;
-        let mut entries =
-            Vec::with_capacity((count as usize).min(cursor.remaining() / ENTRY_BYTES));
+        self.entries.reserve_exact((count as usize).min(cursor.remaining() / ENTRY_BYTES));
         for _ in 0..count {
-            entries.push(Entry::decode(cursor)?);
+            self.entries.push(Entry::decode(cursor)?);
         }
         cursor.short_bytes()?; // Fields of later versions.
-        let descriptor = Self { metadata, entries };
-        descriptor.check(limits)?;
-        Ok(descriptor)
+        self.check(limits)
     }
 }
 
 impl Entry {
     fn decode(cursor: &mut Cursor<'_>) -> Result<Self> {
-        let name = cursor.text()?.to_owned();
+        let name = cursor.text()?.into();
         let [dtype, encoding, rank] = cursor.array()?;
         let unknown =
             |what, code| Error::protocol(format!("a tensor has the unknown {what} {code}"));

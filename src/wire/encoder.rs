@@ -1,9 +1,9 @@
 //! Turns markers and frames into chunks of a stream.
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 
-use super::{Frame, Layout, MAX_INLINE_BYTES, Marker, limits::within};
-use crate::{Result, Tensor};
+use super::{Frame, Layout, MAX_INLINE_BYTES, Marker, Message, frame::kind, limits::within};
+use crate::Result;
 
 /// Tensors up to this size are copied beside their descriptor. QUIC searches a stream's chunks
 /// for each packet, so a chunk for every tiny tensor would cost far more than the copy.
@@ -35,9 +35,9 @@ impl Encoder {
     pub fn frame(&mut self, frame: &Frame) -> Result<()> {
         match frame {
             Frame::Inline(message) => {
-                message.descriptor.check_format()?;
-                within(message.descriptor.byte_len(), MAX_INLINE_BYTES, "inline bytes")?;
-                message.tensors.iter().try_for_each(|tensor| tensor.as_bytes().map(drop))?;
+                message.0.descriptor.check_format()?;
+                within(message.0.descriptor.byte_len(), MAX_INLINE_BYTES, "inline bytes")?;
+                return self.inline(message);
             }
             Frame::Striped { descriptor, stripe_shift, .. } => {
                 descriptor.check_format()?;
@@ -45,21 +45,24 @@ impl Encoder {
             }
             _ => {}
         }
-        self.checked_frame(frame)
+        self.control(frame);
+        Ok(())
     }
 
-    /// As `frame`, for a message that was checked already. After an error the stream is broken.
-    pub(crate) fn checked_frame(&mut self, frame: &Frame) -> Result<()> {
-        let Frame::Inline(message) = frame else {
-            self.control(frame);
-            return Ok(());
-        };
-        let copied = message.tensors.iter().map(Tensor::byte_len).filter(|&len| len <= COPY_BYTES);
-        self.reserve(message.descriptor.encoded_len() + copied.sum::<usize>());
-        self.control(frame);
-        for tensor in &message.tensors {
+    /// Appends a message that is known to be valid and small.
+    pub(crate) fn inline(&mut self, message: &Message) -> Result<()> {
+        let mut copied = 0;
+        for tensor in &message.0.tensors {
+            // Any failure comes here, before the stream is touched.
+            copied += Some(tensor.as_bytes()?.len()).filter(|&len| len <= COPY_BYTES).unwrap_or(0);
+        }
+        self.framed(message.0.descriptor.encoded_len() + copied, |out| {
+            message.0.descriptor.encode(out);
+            kind::INLINE
+        });
+        for tensor in &message.0.tensors {
             if tensor.byte_len() <= COPY_BYTES {
-                self.tail.put_slice(tensor.as_bytes()?);
+                self.tail.extend_from_slice(tensor.as_bytes()?);
             } else {
                 self.cut();
                 self.chunks.push(tensor.to_bytes()?);
@@ -68,12 +71,17 @@ impl Encoder {
         Ok(())
     }
 
-    /// Appends a frame without the tensors of an inline message.
+    /// Appends a valid frame that is not an inline message.
     pub(crate) fn control(&mut self, frame: &Frame) {
-        self.reserve(0);
+        self.framed(0, |out| frame.encode_body(out));
+    }
+
+    /// Puts a frame's head before what `body` writes, of about `len` bytes. It returns the kind.
+    fn framed(&mut self, len: usize, body: impl FnOnce(&mut BytesMut) -> u8) {
+        self.reserve(len);
         let start = self.tail.len();
-        self.tail.put_slice(&[0; Frame::HEAD]);
-        self.tail[start] = frame.encode_body(&mut self.tail);
+        self.tail.extend_from_slice(&[0; Frame::HEAD]);
+        self.tail[start] = body(&mut self.tail);
         let len = (self.tail.len() - start - Frame::HEAD) as u32;
         self.tail[start + 1..start + Frame::HEAD].copy_from_slice(&len.to_le_bytes());
     }

@@ -14,7 +14,7 @@ pub enum Frame {
     /// A message whose tensors travel as stripes.
     Striped {
         /// What the message holds.
-        descriptor: Descriptor,
+        descriptor: Box<Descriptor>,
         /// The size of its stripes, as a power of two.
         stripe_shift: u8,
         /// Whether the stripes wait for a [`Grant`](Self::Grant), instead of using credit.
@@ -88,7 +88,7 @@ impl Frame {
     /// Writes the body, without any inline tensors, and returns the kind.
     pub(super) fn encode_body(&self, out: &mut BytesMut) -> u8 {
         match self {
-            Self::Inline(message) => message.descriptor.encode(out),
+            Self::Inline(message) => message.0.descriptor.encode(out),
             Self::Striped { descriptor, stripe_shift, .. } => {
                 out.put_u8(*stripe_shift);
                 descriptor.encode(out);
@@ -126,7 +126,11 @@ impl Frame {
         Ok(match kind {
             kind::STRIPED | kind::ASK => Self::Striped {
                 stripe_shift: Layout::check_shift(body.u8()?)?,
-                descriptor: Descriptor::decode(body, limits)?,
+                descriptor: {
+                    let mut descriptor = Box::<Descriptor>::default();
+                    descriptor.decode(body, limits)?;
+                    descriptor
+                },
                 ask: kind == kind::ASK,
             },
             kind::FINISH => Self::Finish,

@@ -1,6 +1,7 @@
 //! Metadata and named tensors that travel together.
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::descriptor::{Descriptor, Entry};
 use crate::{Error, ErrorKind, Result, Tensor, TensorMut};
@@ -19,9 +20,13 @@ use crate::{Error, ErrorKind, Result, Tensor, TensorMut};
 /// # Ok::<(), tensorduct::Error>(())
 /// ```
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Message {
+pub struct Message(pub(super) Box<Parts>);
+
+/// Boxed, since a small message is moved many times, and with room for one tensor in the box.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(super) struct Parts {
     pub(super) descriptor: Descriptor,
-    pub(super) tensors: Vec<Tensor>,
+    pub(super) tensors: SmallVec<[Tensor; 1]>,
 }
 
 impl Message {
@@ -33,21 +38,24 @@ impl Message {
     /// Sets the metadata: any bytes that the application likes.
     #[must_use]
     pub fn with_metadata(mut self, metadata: impl Into<Bytes>) -> Self {
-        self.descriptor.metadata = metadata.into();
+        self.0.descriptor.metadata = metadata.into();
         self
     }
 
     /// Appends a tensor. Sending fails if two tensors share a name, unless it is empty.
     #[must_use]
-    pub fn with_tensor(mut self, name: impl Into<String>, tensor: Tensor) -> Self {
-        self.descriptor.entries.push(Entry { name: name.into(), spec: tensor.spec().clone() });
-        self.tensors.push(tensor);
+    pub fn with_tensor(mut self, name: impl AsRef<str>, tensor: Tensor) -> Self {
+        self.0
+            .descriptor
+            .entries
+            .push(Entry { name: name.as_ref().into(), spec: tensor.spec().clone() });
+        self.0.tensors.push(tensor);
         self
     }
 
     /// The bytes that the sender attached.
     pub fn metadata(&self) -> &Bytes {
-        &self.descriptor.metadata
+        &self.0.descriptor.metadata
     }
 
     /// The tensor called `name`, or an error that lists the names that there are.
@@ -56,41 +64,44 @@ impl Message {
             return Ok(tensor);
         }
         let some: Vec<_> = self.tensors().map(|(name, _)| name).take(8).collect();
-        let more = if self.tensors.len() > some.len() { " and more" } else { "" };
+        let more = if self.0.tensors.len() > some.len() { " and more" } else { "" };
         let text = format!("the message has no tensor named {name:?}; it has {some:?}{more}");
         Err(Error::new(ErrorKind::NotFound, text))
     }
 
     /// The tensors and their names, in order.
     pub fn tensors(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
-        self.descriptor.tensors().map(|(name, _)| name).zip(&self.tensors)
+        self.0.descriptor.tensors().map(|(name, _)| name).zip(&self.0.tensors)
     }
 
     /// Takes the tensors and their names, in order.
     pub fn into_tensors(self) -> impl ExactSizeIterator<Item = (String, Tensor)> {
-        self.descriptor.entries.into_iter().map(|entry| entry.name).zip(self.tensors)
+        self.0.descriptor.entries.into_iter().map(|entry| entry.name.into()).zip(self.0.tensors)
     }
 
     /// Everything but the tensors' bytes.
     pub fn descriptor(&self) -> &Descriptor {
-        &self.descriptor
+        &self.0.descriptor
     }
 
     /// `buffers` match `descriptor` and are full.
     pub(crate) fn from_buffers(descriptor: Descriptor, buffers: Vec<TensorMut>) -> Self {
-        Self { descriptor, tensors: buffers.into_iter().map(TensorMut::freeze).collect() }
+        Self(Box::new(Parts {
+            descriptor,
+            tensors: buffers.into_iter().map(TensorMut::freeze).collect(),
+        }))
     }
 
     /// Moves the contents into `buffers`, which match the descriptor.
     pub(crate) fn copied_into(self, mut buffers: Vec<TensorMut>) -> Result<Self> {
-        for (buffer, tensor) in buffers.iter_mut().zip(&self.tensors) {
+        for (buffer, tensor) in buffers.iter_mut().zip(&self.0.tensors) {
             buffer.as_bytes_mut()?.copy_from_slice(tensor.as_bytes()?);
         }
-        Ok(Self::from_buffers(self.descriptor, buffers))
+        Ok(Self::from_buffers(self.0.descriptor, buffers))
     }
 }
 
-impl<N: Into<String>> FromIterator<(N, Tensor)> for Message {
+impl<N: AsRef<str>> FromIterator<(N, Tensor)> for Message {
     fn from_iter<I: IntoIterator<Item = (N, Tensor)>>(tensors: I) -> Self {
         tensors.into_iter().fold(Self::new(), |all, (name, tensor)| all.with_tensor(name, tensor))
     }

@@ -77,7 +77,7 @@ impl Layout {
 
     /// The bytes of stripe `index`, shared with the tensors of the message that has this layout.
     pub fn cut(&self, message: &Message, index: u64) -> Result<Vec<Bytes>> {
-        let piece = |(tensor, range): (usize, Range<usize>)| match message.tensors.get(tensor) {
+        let piece = |(tensor, range): (usize, Range<usize>)| match message.0.tensors.get(tensor) {
             Some(tensor) if range.end <= tensor.byte_len() => Ok(tensor.to_bytes()?.slice(range)),
             _ => Err(Error::invalid("the layout is of another message")),
         };

@@ -27,8 +27,8 @@ const ECHO: &str = "/bench.Bench/Echo";
 const BURST: &str = "/bench.Bench/Burst";
 
 const WINDOW: u32 = 64 << 20;
-/// h2 buffers a whole frame before it hands any on, so a frame should fit in the cache.
-const FRAME: u32 = 1 << 20;
+/// The fastest of 16 KiB, 256 KiB, 1 MiB and 8 MiB.
+const FRAME: u32 = 8 << 20;
 
 /// An echo is a unary call, and a burst is a client-streaming one.
 pub struct Grpc(client::Grpc<Channel>);

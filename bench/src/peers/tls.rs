@@ -22,8 +22,8 @@ use crate::worker::Job;
 pub const SERVER_NAME: &str = "localhost";
 const CERTIFICATE_FILE: &str = "server.der";
 
-/// Left alone, rustls reads at most one record in a system call, and writes 64 KiB.
-const SOCKET_BATCH: usize = 256 << 10;
+/// Left alone, rustls reads at most one record in a system call. Of 16 KiB to 1 MiB, this is fastest.
+const SOCKET_BATCH: usize = 64 << 10;
 
 pub type Connection = TlsStream<BufReader<TcpStream>>;
 

@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Case> {
         pattern: Pattern::OneWay { messages: 20_000 },
         bytes: 1024,
         min_rounds: 4,
-        min_time: Duration::from_millis(400),
+        min_time: Duration::from_millis(1000),
     };
     let gibibyte = Workload {
         pattern: Pattern::OneWay { messages: 1 },

@@ -1,0 +1,114 @@
+//! Large buffers, mapped from the system and briefly kept for reuse.
+//!
+//! The kernel zeroes each new page, which takes a fifth of the time of a fast transfer. A freed
+//! map therefore waits a moment for a message of about its size. Keeping it never raises the peak
+//! of mapped memory, because a request that none fits first frees as much as it needs.
+
+use std::{
+    io,
+    sync::Mutex,
+    thread,
+    time::{Duration, Instant},
+};
+
+use memmap2::MmapMut;
+
+use crate::sync::lock;
+
+/// How long a freed map is kept: past this, zeroing is a trifle beside the pause.
+const KEEP: Duration = Duration::from_secs(1);
+
+/// Bounds the search for a fit.
+const MOST_KEPT: usize = 64;
+
+static SPARE: Mutex<Spare> = Mutex::new(Spare { maps: Vec::new(), sweeping: false });
+
+struct Spare {
+    /// Oldest first, each with the time at which it was freed.
+    maps: Vec<(MmapMut, Instant)>,
+    sweeping: bool,
+}
+
+/// Anonymous memory. It is `None` only while it is dropped.
+pub(super) struct Map(Option<MmapMut>);
+
+impl Map {
+    /// At least `len` bytes: zeros, or if `reuse`, perhaps what an earlier tensor held.
+    pub(super) fn new(len: usize, reuse: bool) -> io::Result<Self> {
+        let mut spare = lock(&SPARE);
+        let fits = |(map, _): &(MmapMut, _)| (len..=len + len / 4).contains(&map.len());
+        if reuse && let Some(index) = spare.maps.iter().rposition(fits) {
+            return Ok(Self(Some(spare.maps.remove(index).0)));
+        }
+        let mut freed = 0;
+        let count = spare.maps.iter().take_while(|(map, _)| {
+            let short = freed < len;
+            freed += map.len();
+            short
+        });
+        let count = count.count();
+        let evicted: Vec<_> = spare.maps.drain(..count).collect();
+        drop(spare);
+        drop(evicted);
+
+        let map = MmapMut::map_anon(len)?;
+        // Huge pages save 511 of every 512 page faults. A kernel without them refuses the advice,
+        // and the map works all the same.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self(Some(map)))
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
+    }
+
+    pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
+        self.0.as_deref_mut().unwrap_or_default()
+    }
+}
+
+impl Drop for Map {
+    fn drop(&mut self) {
+        let mut spare = lock(&SPARE);
+        if !spare.sweeping {
+            let sweeper =
+                thread::Builder::new().name("tensorduct-free".into()).stack_size(64 << 10);
+            spare.sweeping = sweeper.spawn(sweep).is_ok();
+        }
+        if spare.sweeping && spare.maps.len() < MOST_KEPT {
+            spare.maps.extend(self.0.take().map(|map| (map, Instant::now())));
+        }
+    }
+}
+
+/// Frees maps as they expire, and ends when none is left.
+fn sweep() {
+    loop {
+        thread::sleep(KEEP / 2);
+        let mut spare = lock(&SPARE);
+        let expired: Vec<_> =
+            spare.maps.extract_if(.., |(_, freed)| freed.elapsed() >= KEEP).collect();
+        spare.sweeping = !spare.maps.is_empty();
+        let done = !spare.sweeping;
+        drop(spare);
+        drop(expired);
+        if done {
+            return;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_map_that_must_be_zeros_is_never_a_used_one() {
+        for _ in 0..3 {
+            let mut map = Map::new(3 << 20, false).unwrap();
+            assert!(map.bytes().iter().all(|&byte| byte == 0));
+            map.bytes_mut().fill(7);
+        }
+    }
+}

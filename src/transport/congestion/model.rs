@@ -1,0 +1,311 @@
+//! Finds the window that fills a path and little more. No I/O and no clock: times are passed in.
+//!
+//! The window that a path needs is its rate × its minimum round trip, plus a short queue. The
+//! window rises to that as soon as a higher rate is seen. A lower rate does not by itself lower
+//! the window, because it may mean another flow, and a flow that yields to every queue starves.
+//! Two experiments, of two round trips each, tell the cases apart:
+//!
+//! ```text
+//!  Search ─ a queue, or heavy loss ─▶ Cruise ─ more window than the rate needs ─▶ Trim
+//!    ▲                                 │  ▲◀─ kept if it cost no rate, or else undone ─┘
+//!    │        no queue; a small share; │  │
+//!    │               or a search ended ▼  │ undone if it gained little
+//!    └── gained twice, with no queue ─ Push ─ gained: again
+//! ```
+//!
+//! A flow with share s of a link gains about (1 − s) of what it adds to its window. So pushing
+//! only while it gains half takes a flow up to about half of a shared link, and no further.
+
+use std::time::Duration;
+
+use super::{
+    delivery::{Delivery, Sample},
+    loss::Loss,
+    round_trip::RoundTrip,
+};
+
+/// How much a push adds, and how much rate it must gain.
+const PUSH: f64 = 1.25;
+const PUSH_GAIN: f64 = 1.125;
+
+/// The share of the rate that a trim must keep.
+const TRIM_KEEPS: f64 = 0.93;
+
+/// How many pushes may be cut short by the application before it is taken to need no more.
+const PUSH_TRIES: u8 = 3;
+
+const MIN_PACKETS: f64 = 4.0;
+
+/// quinn does not pace a window of 4 GiB or more.
+const MAX_WINDOW: f64 = (1u64 << 31) as f64;
+
+#[derive(Debug, Clone)]
+pub(super) struct Model {
+    window: f64,
+    phase: Phase,
+    mtu: f64,
+    peer_buffer: f64,
+    delivery: Delivery,
+    round_trip: RoundTrip,
+    loss: Loss,
+    /// The latest rate, and the highest since the window was last lowered.
+    rate: f64,
+    best_rate: f64,
+    /// A window that heavy loss forced, which only a push may pass quickly.
+    ceiling: f64,
+    /// When the window last jumped, and when we last had too little to send. Only packets sent
+    /// after both say what the window achieves.
+    changed: Duration,
+    starved: Duration,
+    /// Losses of packets sent before this are answered already, or were an outage's.
+    excused: Duration,
+    last_ack: Duration,
+    /// A rate below this is a small share of what the link once gave.
+    small_share: f64,
+    pushes_owed: u8,
+    trim: Backoff,
+    push: Backoff,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Phase {
+    /// Doubles each round trip.
+    Search,
+    Cruise,
+    Trim(Before),
+    /// With how many pushes in a row have gained.
+    Push(Before, u8),
+}
+
+/// The state that an experiment is compared with, and returns to.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Before {
+    window: f64,
+    rate: f64,
+}
+
+/// Makes an experiment that keeps failing rarer.
+#[derive(Debug, Clone, Default)]
+struct Backoff {
+    until: Duration,
+    failures: u32,
+}
+
+/// One batch of acknowledgements.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Acks {
+    pub(super) now: Duration,
+    /// When the newest of the packets was sent.
+    pub(super) sent: Duration,
+    pub(super) bytes: u64,
+    /// What is still in flight.
+    pub(super) in_flight: u64,
+    pub(super) app_limited: bool,
+}
+
+impl Model {
+    pub(super) fn new(window: u64, mtu: u64) -> Self {
+        Self {
+            window: window as f64,
+            phase: Phase::Search,
+            mtu: mtu as f64,
+            peer_buffer: 0.0,
+            delivery: Delivery::default(),
+            round_trip: RoundTrip::new(),
+            loss: Loss::default(),
+            rate: 0.0,
+            best_rate: 0.0,
+            ceiling: MAX_WINDOW,
+            changed: Duration::ZERO,
+            starved: Duration::ZERO,
+            excused: Duration::ZERO,
+            last_ack: Duration::ZERO,
+            small_share: 0.0,
+            pushes_owed: 0,
+            trim: Backoff::default(),
+            push: Backoff::default(),
+        }
+    }
+
+    pub(super) fn window(&self) -> u64 {
+        self.window.max(MIN_PACKETS * self.mtu) as u64
+    }
+
+    pub(super) fn set_mtu(&mut self, mtu: u64) {
+        self.mtu = mtu as f64;
+    }
+
+    pub(super) fn set_peer_buffer(&mut self, bytes: u64) {
+        self.peer_buffer = bytes as f64;
+    }
+
+    pub(super) fn on_acks(&mut self, acks: Acks) {
+        let Acks { now, sent, bytes, in_flight, app_limited } = acks;
+        let (acked, flight) = (bytes as f64, (bytes + in_flight) as f64);
+        let quiet = app_limited && flight < MIN_PACKETS * self.mtu;
+        self.round_trip.record(now, now.saturating_sub(sent), quiet);
+        self.loss.acked(acked / self.mtu, self.window / self.mtu);
+        if app_limited {
+            self.starved = now;
+        }
+        // What an outage swallowed says nothing of the rate, so the estimate outlives it, as it
+        // does a silence.
+        if now.saturating_sub(self.last_ack) > self.round() * 4 + Duration::from_millis(100) {
+            (self.excused, self.starved) = (sent, now);
+        }
+        self.last_ack = now;
+        let sample = self.delivery.record(now, sent, bytes);
+        self.rate = sample.map_or(self.rate, |sample| sample.rate);
+        self.best_rate = self.best_rate.max(self.rate);
+
+        if self.phase == Phase::Search {
+            if flight >= self.window / 2.0 {
+                self.window += acked;
+            }
+            if self.round_trip.queue() > self.short_queue() && sent >= self.changed {
+                self.end_search(now);
+            }
+        } else if let Some(sample) = sample {
+            self.ceiling = (self.ceiling + acked / 256.0).min(MAX_WINDOW);
+            self.steer(now, sample);
+        }
+        // On a short path the queue is the peer's socket buffer, which overflows without warning.
+        if self.peer_buffer > 0.0 {
+            let path = self.best_rate * self.round_trip.min().as_secs_f64();
+            let most = if path < self.peer_buffer {
+                self.peer_buffer.max(path * 1.25)
+            } else {
+                path * 3.0
+            };
+            self.window = self.window.min(most);
+        }
+        self.window = self.window.min(MAX_WINDOW);
+    }
+
+    /// With no `bytes`, a router has marked packets instead of dropping them.
+    pub(super) fn on_loss(&mut self, now: Duration, sent: Duration, bytes: u64) {
+        if sent <= self.excused || self.last_ack.is_zero() {
+            return;
+        }
+        let heavy = if bytes == 0 { Some(0.1) } else { self.loss.lost(bytes as f64 / self.mtu) };
+        let Some(share) = heavy else { return };
+        match self.phase {
+            Phase::Search => self.end_search(now),
+            Phase::Push(before, _) => self.end_push(now, before),
+            Phase::Cruise | Phase::Trim(_) => {
+                self.jump(now, Phase::Cruise, self.window * (1.0 - (share * 1.5).min(0.3)));
+                (self.ceiling, self.best_rate) = (self.window, self.rate);
+                self.push.fail(now, self.round());
+            }
+        }
+        self.excused = now;
+    }
+
+    fn steer(&mut self, now: Duration, Sample { rate, since }: Sample) {
+        let settled = since >= self.changed;
+        let saturated = since > self.starved;
+        match self.phase {
+            Phase::Cruise => {
+                self.window = self.window.max(self.needed(rate).min(self.ceiling));
+                if settled && saturated {
+                    self.experiment(now, rate);
+                }
+            }
+            Phase::Trim(before) | Phase::Push(before, _) if self.starved > self.changed => {
+                self.jump(now, Phase::Cruise, before.window);
+                self.trim.wait(now, self.round());
+                self.push.wait(now, self.round());
+            }
+            Phase::Trim(before) if settled && rate >= before.rate * TRIM_KEEPS => {
+                self.jump(now, Phase::Cruise, self.window);
+                (self.best_rate, self.trim) = (rate, Backoff::default());
+            }
+            Phase::Trim(before) if settled => {
+                self.jump(now, Phase::Cruise, before.window);
+                self.trim.fail(now, self.round());
+            }
+            Phase::Push(before, gains) if settled && rate >= before.rate * PUSH_GAIN => {
+                (self.ceiling, self.push) = (MAX_WINDOW, Backoff::default());
+                if gains > 0 && self.queue_is_empty() {
+                    self.jump(now, Phase::Search, self.window);
+                } else {
+                    let before = Before { window: self.window, rate };
+                    self.jump(
+                        now,
+                        Phase::Push(before, gains.saturating_add(1)),
+                        self.window * PUSH,
+                    );
+                }
+            }
+            Phase::Push(before, _) if settled => self.end_push(now, before),
+            _ => {}
+        }
+    }
+
+    /// Starts an experiment, if one is called for. `rate` is what the window achieves.
+    fn experiment(&mut self, now: Duration, rate: f64) {
+        let before = Before { window: self.window, rate };
+        let needed = self.needed(rate);
+        let spare = (rate * self.short_queue().as_secs_f64()).max(needed * 0.05);
+        let wanting = self.pushes_owed > 0 || rate < self.small_share || self.queue_is_empty();
+        if wanting && now >= self.push.until {
+            self.pushes_owed = self.pushes_owed.saturating_sub(1);
+            self.jump(now, Phase::Push(before, 0), self.window * PUSH + self.mtu);
+        } else if self.window > needed + spare && now >= self.trim.until {
+            self.jump(now, Phase::Trim(before), needed);
+        }
+    }
+
+    fn end_search(&mut self, now: Duration) {
+        // The window has nearly doubled in the round trip that the news took to arrive.
+        let window = (self.window * 0.55).max(self.needed(self.rate)).min(self.window);
+        self.jump(now, Phase::Cruise, window);
+        self.pushes_owed = PUSH_TRIES;
+    }
+
+    fn end_push(&mut self, now: Duration, before: Before) {
+        self.jump(now, Phase::Cruise, before.window);
+        self.push.fail(now, self.round());
+        self.pushes_owed = 0;
+        // If pushes won this rate from other flows it is about half the link, or else all of it.
+        let shared = before.window > self.needed(before.rate) * PUSH;
+        self.small_share = before.rate * if shared { 0.75 } else { 0.42 };
+    }
+
+    fn jump(&mut self, now: Duration, phase: Phase, window: f64) {
+        tracing::trace!(?now, ?phase, window, rate = self.rate, queue = ?self.round_trip.queue());
+        (self.phase, self.changed) = (phase, now);
+        self.window = window.max(MIN_PACKETS * self.mtu);
+    }
+
+    /// The window that carries `rate` with a short queue. Lost packets use window too.
+    fn needed(&self, rate: f64) -> f64 {
+        let time = self.round_trip.min() + self.short_queue();
+        rate * time.as_secs_f64() / (1.0 - self.loss.usual()) + 2.0 * self.mtu
+    }
+
+    /// Enough to ride out the jitter of timers and scheduling, and too little to fill a shallow
+    /// buffer.
+    fn short_queue(&self) -> Duration {
+        (self.round_trip.min() / 10).min(Duration::from_millis(4)) + Duration::from_millis(1)
+    }
+
+    fn queue_is_empty(&self) -> bool {
+        self.round_trip.queue() < self.short_queue() / 8
+    }
+
+    fn round(&self) -> Duration {
+        (self.round_trip.min() + self.round_trip.queue()).max(Duration::from_millis(4))
+    }
+}
+
+impl Backoff {
+    fn fail(&mut self, now: Duration, round: Duration) {
+        self.failures = (self.failures + 1).min(5);
+        self.wait(now, round);
+    }
+
+    fn wait(&mut self, now: Duration, round: Duration) {
+        self.until = now + round * (4 << self.failures);
+    }
+}
