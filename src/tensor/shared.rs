@@ -49,6 +49,7 @@ impl Tensor {
         Self::from_spec(TensorSpec::new(dtype, shape)?, bytes)
     }
 
+    #[inline]
     pub(crate) fn from_spec(spec: TensorSpec, bytes: Bytes) -> Result<Self> {
         let dtype = spec.dtype();
         spec.check_byte_len(bytes.len())?;

@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Result};
 /// assert_eq!(spec.to_string(), "f32[2, 3]");
 /// # Ok::<(), tensorduct::Error>(())
 /// ```
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(PartialEq, Eq, Hash)]
 pub struct TensorSpec {
     dtype: DType,
     // Four dimensions cover matrices, image batches and attention without an allocation.
@@ -55,16 +55,19 @@ impl TensorSpec {
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
     /// The size of each dimension, outermost first.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
     /// The number of elements.
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
@@ -75,6 +78,7 @@ impl TensorSpec {
     }
 
     /// The number of bytes of data.
+    #[inline]
     pub fn byte_len(&self) -> usize {
         self.len * self.dtype.size()
     }
@@ -92,6 +96,14 @@ impl TensorSpec {
             return Ok(());
         }
         Err(Error::invalid(format!("{self} needs {needed} {unit}, but the data has {given}")))
+    }
+}
+
+// `SmallVec`'s own `clone` goes element by element, which shows in the cost of a small message.
+impl Clone for TensorSpec {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { shape: SmallVec::from_slice(&self.shape), ..*self }
     }
 }
 

@@ -126,7 +126,9 @@ impl Inline {
         for entry in &descriptor.entries[tensors.len()..] {
             let missing = entry.spec.byte_len() - self.partial.len();
             let len = missing.min(input.len());
-            self.partial.reserve_exact(missing);
+            if self.partial.is_empty() {
+                self.partial = Vec::with_capacity(missing);
+            }
             self.partial.extend_from_slice(&input[..len]);
             input.advance(len);
             if len < missing {

@@ -21,6 +21,10 @@ const ENTRY_BYTES: usize = 7;
 pub struct Descriptor {
     pub(super) metadata: Bytes,
     pub(super) entries: SmallVec<[Entry; 1]>,
+    /// Totals over the entries, which every step of a small message's way asks for.
+    byte_len: u64,
+    entries_len: usize,
+    longest_name: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -42,7 +46,15 @@ impl Descriptor {
 
     /// The size of all the tensors together.
     pub fn byte_len(&self) -> u64 {
-        self.entries.iter().fold(0, |sum, entry| sum.saturating_add(entry.spec.byte_len() as u64))
+        self.byte_len
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, name: &str, spec: TensorSpec) {
+        self.byte_len = self.byte_len.saturating_add(spec.byte_len() as u64);
+        self.entries_len += ENTRY_BYTES + name.len() + 8 * spec.shape().len();
+        self.longest_name = self.longest_name.max(name.len());
+        self.entries.push(Entry { name: name.into(), spec });
     }
 
     /// The credit that the message uses until it is taken.
@@ -82,8 +94,11 @@ impl Descriptor {
 
     /// The rules that hold whatever the receiver's limits are.
     pub(super) fn check_format(&self) -> Result<()> {
-        let longest = self.entries.iter().map(|entry| entry.name.len()).max().unwrap_or(0);
-        within(longest as u64, Limits::MAX_NAME_BYTES as u64, "bytes in a tensor's name")?;
+        within(
+            self.longest_name as u64,
+            Limits::MAX_NAME_BYTES as u64,
+            "bytes in a tensor's name",
+        )?;
         let most = Limits::MAX_DESCRIPTOR_BYTES as u64;
         within(self.encoded_len() as u64, most, "bytes of metadata, names and shapes")?;
         match self.repeated_name() {
@@ -101,8 +116,7 @@ impl Descriptor {
     }
 
     pub(super) fn encoded_len(&self) -> usize {
-        let entry = |e: &Entry| ENTRY_BYTES + e.name.len() + 8 * e.spec.shape().len();
-        10 + self.metadata.len() + self.entries.iter().map(entry).sum::<usize>()
+        10 + self.metadata.len() + self.entries_len
     }
 
     /// The casts are safe after `check_format`.
@@ -125,21 +139,22 @@ impl Descriptor {
         let len = cursor.u32()?;
         within(len.into(), limits.metadata_bytes.into(), "bytes of metadata")?;
         // A copy, so that a few bytes do not keep a whole batch of packets alive.
-        self.metadata = Bytes::copy_from_slice(cursor.take(len as usize)?);
+        if len > 0 {
+            self.metadata = Bytes::copy_from_slice(cursor.take(len as usize)?);
+        }
         let count = cursor.u32()?;
         within(count.into(), limits.tensors.into(), "tensors")?;
         self.entries.reserve_exact((count as usize).min(cursor.remaining() / ENTRY_BYTES));
         for _ in 0..count {
-            self.entries.push(Entry::decode(cursor)?);
+            self.decode_entry(cursor)?;
         }
         cursor.short_bytes()?; // Fields of later versions.
         self.check(limits)
     }
-}
 
-impl Entry {
-    fn decode(cursor: &mut Cursor<'_>) -> Result<Self> {
-        let name = cursor.text()?.into();
+    #[inline]
+    fn decode_entry(&mut self, cursor: &mut Cursor<'_>) -> Result<()> {
+        let name = cursor.text()?;
         let [dtype, encoding, rank] = cursor.array()?;
         let unknown =
             |what, code| Error::protocol(format!("a tensor has the unknown {what} {code}"));
@@ -152,6 +167,7 @@ impl Entry {
             shape.push(usize::try_from(cursor.u64()?).unwrap_or(usize::MAX));
         }
         cursor.short_bytes()?; // Fields of later versions.
-        Ok(Self { name, spec: TensorSpec::new(dtype, &shape)? })
+        self.push(name, TensorSpec::new(dtype, &shape)?);
+        Ok(())
     }
 }

@@ -104,7 +104,7 @@ impl Encoder {
         }
         if self.tail.len() >= CHUNK_BYTES {
             self.cut();
-            self.tail.reserve(CHUNK_BYTES * 4 / 3);
+            self.tail.reserve(CHUNK_BYTES + COPY_BYTES * 2);
         }
         self.tail.reserve(len + 192);
     }

@@ -59,10 +59,13 @@ impl Default for Limits {
 }
 
 /// Refuses `found` of `what` when it is over `limit`, giving both numbers.
+#[inline]
 pub(super) fn within(found: u64, limit: u64, what: &str) -> Result<()> {
-    if found <= limit {
-        return Ok(());
-    }
+    if found <= limit { Ok(()) } else { Err(over(found, limit, what)) }
+}
+
+#[cold]
+fn over(found: u64, limit: u64, what: &str) -> Error {
     let text = format!("the message has {found} {what}, over the receiver's limit of {limit}");
-    Err(Error::new(ErrorKind::TooLarge, text))
+    Error::new(ErrorKind::TooLarge, text)
 }

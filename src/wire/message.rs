@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::descriptor::{Descriptor, Entry};
+use super::descriptor::Descriptor;
 use crate::{Error, ErrorKind, Result, Tensor, TensorMut};
 
 /// Metadata and a list of named tensors, which arrive whole or not at all.
@@ -45,10 +45,7 @@ impl Message {
     /// Appends a tensor. Sending fails if two tensors share a name, unless it is empty.
     #[must_use]
     pub fn with_tensor(mut self, name: impl AsRef<str>, tensor: Tensor) -> Self {
-        self.0
-            .descriptor
-            .entries
-            .push(Entry { name: name.as_ref().into(), spec: tensor.spec().clone() });
+        self.0.descriptor.push(name.as_ref(), tensor.spec().clone());
         self.0.tensors.push(tensor);
         self
     }
