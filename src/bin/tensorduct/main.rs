@@ -50,7 +50,9 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            // The library's advice names its API, where a user of this command needs the flag.
+            let line = error.to_string().replace("Address::expect_name", "--server-name");
+            eprintln!("error: {line}");
             ExitCode::FAILURE
         }
     }

@@ -1,0 +1,291 @@
+//! The command line, as real processes on loopback.
+
+#![cfg(all(feature = "cli", unix))]
+
+mod process;
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use process::{PATIENCE, Process, Sandbox};
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustix::process::Signal;
+use tensorduct::{
+    Credentials, DType, Endpoint, Tensor,
+    safetensors::{self, Metadata},
+};
+use tokio::{net::UdpSocket, time::timeout};
+
+/// Writes `model`, which takes several blocks and ends in a partial one.
+fn write_model(sandbox: &Sandbox) -> Metadata {
+    let mut weights = vec![0_u8; 9_000_001];
+    SmallRng::seed_from_u64(1).fill(&mut weights[..]);
+    let tensors = [
+        ("weights", Tensor::from_vec(&[weights.len()], weights).unwrap()),
+        ("scalar", Tensor::from_vec(&[], vec![f64::NAN]).unwrap()),
+        ("empty", Tensor::zeros(DType::F32, &[0, 128]).unwrap()),
+    ];
+    let metadata = Metadata::from([("note".into(), "né \"7\"\n".into())]);
+    safetensors::save(sandbox.path("model"), &tensors, &metadata).unwrap();
+    metadata
+}
+
+/// Writes `NAME.ca`, and a certificate for `node.test` that it signed. Returns their flags.
+fn write_pem(sandbox: &Sandbox, name: &str) -> String {
+    let mut params = CertificateParams::default();
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.distinguished_name.push(DnType::CommonName, name);
+    let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let cert = CertificateParams::new(["node.test".into()]).unwrap().signed_by(&key, &ca).unwrap();
+    for (ending, text) in [("ca", ca.pem()), ("crt", cert.pem()), ("pem", key.serialize_pem())] {
+        fs::write(sandbox.path(&format!("{name}.{ending}")), text).unwrap();
+    }
+    format!("--cert {name}.crt --cert-key {name}.pem --ca {name}.ca")
+}
+
+/// Starts `send` and `recv`, and cuts the path between them once half of `model` has crossed it,
+/// so that the transfer cannot finish before the test acts.
+async fn half_a_transfer(sandbox: &Sandbox) -> (Process, Process) {
+    write_model(sandbox);
+    let (receiver, address) = sandbox.serve("recv --out copy --liveness 3").await;
+    let (server, relay) = (address.parse().unwrap(), UdpSocket::bind("127.0.0.1:0").await.unwrap());
+    let sender = sandbox.start(&format!("send model --to {}", relay.local_addr().unwrap()));
+    let (mut packet, mut client, mut crossed) = (vec![0; 1 << 16], server, 0);
+    while crossed < 4_500_000 {
+        let (len, from) = timeout(PATIENCE, relay.recv_from(&mut packet)).await.unwrap().unwrap();
+        if from != server {
+            (client, crossed) = (from, crossed + len);
+        }
+        relay.send_to(&packet[..len], if from == server { client } else { server }).await.unwrap();
+    }
+    (sender, receiver)
+}
+
+#[tokio::test]
+async fn keygen_writes_a_private_key_and_never_overwrites() {
+    let sandbox = Sandbox::new();
+    sandbox.run("keygen new.key").await.succeeds(&["new.key"]);
+    let path = sandbox.path("new.key");
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+    Credentials::from_key_file(&path).unwrap();
+
+    let before = fs::read(&path).unwrap();
+    sandbox.run("keygen new.key").await.fails(&["new.key", "exists"]);
+    assert_eq!(fs::read(&path).unwrap(), before);
+}
+
+#[tokio::test]
+async fn help_and_version_are_not_failures() {
+    let sandbox = Sandbox::new();
+    sandbox.run("--help").await.succeeds(&["keygen", "echo", "bench", "send", "recv", "ping"]);
+    sandbox.run("--version").await.succeeds(&[env!("CARGO_PKG_VERSION")]);
+}
+
+#[tokio::test]
+async fn each_mistake_gets_one_line_that_names_it() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("junk"), "neither a key nor a model").unwrap();
+    for (line, word) in [
+        ("", "command"),
+        ("ecko", "ecko"),
+        ("keygen", "FILE"),
+        ("keygen absent/new.key", "absent/new.key"),
+        ("echo", "--listen"),
+        ("echo --listen 127.0.0.1:65536", "65536"),
+        ("echo --listen 127.0.0.1:0 --key absent", "absent"),
+        ("echo --listen 127.0.0.1:0 --key junk", "junk"),
+        ("echo --listen 127.0.0.1:0 --cert junk", "--cert-key"),
+        ("echo --listen 127.0.0.1:0 --cert junk --cert-key junk --ca junk", "junk"),
+        ("echo --listen 127.0.0.1:0 --key junk --cert junk --cert-key junk --ca junk", "--key"),
+        ("echo --listen 127.0.0.1:0 --liveness 0", "--liveness"),
+        ("bench --bytes 7 --json", "multiple of 4"),
+        ("bench --bytes 18446744073709551612", "4611686018427387903"),
+        ("bench --rounds 0", "--rounds"),
+        ("bench --via post", "post"),
+        ("send absent --to 127.0.0.1:0", "absent"),
+        ("send junk --to 127.0.0.1:0", "junk"),
+        ("recv --listen 127.0.0.1:0 --out absent/copy", "absent/copy"),
+        ("recv --listen 127.0.0.1:0 --out .", "directory"),
+        ("ping", "ADDR"),
+    ] {
+        sandbox.run(line).await.fails(&[word]);
+    }
+    assert_eq!(sandbox.files(), ["cluster.key", "junk"]);
+}
+
+#[tokio::test]
+async fn the_key_comes_from_the_flag_or_else_the_environment() {
+    let sandbox = Sandbox::new();
+    let (_server, address) = sandbox.serve("echo").await;
+    let ping = |flags: &str, variable: &str| {
+        let mut command = sandbox.command(&format!("ping {address} {flags}"));
+        Process::start(command.env("TENSORDUCT_KEY_FILE", variable)).wait()
+    };
+    ping("", "cluster.key").await.succeeds(&[&address]);
+    ping("--key cluster.key", "absent").await.succeeds(&[&address]);
+    ping("", "absent").await.fails(&["absent"]);
+    ping("", "").await.fails(&["keygen", "--key", "TENSORDUCT_KEY_FILE"]);
+}
+
+#[tokio::test]
+async fn certificates_stand_in_for_the_key() {
+    let sandbox = Sandbox::new();
+    let (ours, theirs) = (write_pem(&sandbox, "ours"), write_pem(&sandbox, "theirs"));
+    let (_server, address) = sandbox.serve(&format!("echo {ours}")).await;
+    let named = format!("{address} --server-name node.test");
+    sandbox.run(&format!("ping {named} {ours}")).await.succeeds(&["node.test"]);
+    let bench = format!("bench --connect {named} {ours} --bytes 64 --rounds 2");
+    sandbox.run(&bench).await.succeeds(&["verified"]);
+
+    sandbox.run(&format!("ping {named} {theirs}")).await.fails(&["unknown CA"]);
+    sandbox.run(&format!("ping {address} {ours}")).await.fails(&["wrong name", "--server-name"]);
+    sandbox.run(&format!("ping {address}")).await.fails(&["cluster key", "certificates"]);
+}
+
+#[tokio::test]
+async fn ping_reports_the_peer_and_the_path() {
+    let sandbox = Sandbox::new();
+    let (_server, address) = sandbox.serve("echo").await;
+    let words = ["identity", "round trip", "MTU", "socket buffers"];
+    sandbox.run(&format!("ping {address}")).await.succeeds(&words);
+    let report = sandbox.run(&format!("ping {address} --json")).await.json();
+    assert_eq!(report["address"], address);
+    for field in ["round_trip_us", "mtu", "send_buffer", "receive_buffer"] {
+        assert!(report[field].as_f64().unwrap() > 0.0, "{report}");
+    }
+}
+
+#[tokio::test]
+async fn bench_reports_a_rate_that_follows_from_its_median() {
+    let sandbox = Sandbox::new();
+    let (_server, address) = sandbox.serve("echo").await;
+    for (flags, bytes) in [
+        (format!("--connect {address} --via pipe --bytes 3000000 --rounds 3"), 3e6),
+        (format!("--connect {address} --bytes 64 --rounds 1"), 64.0),
+        // Its own server needs no key of the user's.
+        ("--key absent --rounds 2".to_owned(), 4e7),
+    ] {
+        let report = sandbox.run(&format!("bench {flags} --json")).await.json();
+        let number = |field: &str| report[field].as_f64().unwrap();
+        assert!((number("mb_per_s") * number("p50_us") / bytes - 2.0).abs() < 1e-6, "{report}");
+        assert!(number("p99_us") >= number("p50_us"), "{report}");
+        assert!(number("first_mb_per_s") > 0.0, "{report}");
+    }
+}
+
+#[tokio::test]
+async fn servers_stop_cleanly_on_either_signal() {
+    let sandbox = Sandbox::new();
+    for line in ["echo", "recv --out copy"] {
+        for signal in [Signal::INT, Signal::TERM] {
+            let (server, _) = sandbox.serve(line).await;
+            server.signal(signal);
+            server.wait().await.succeeds(&[]);
+        }
+    }
+    assert_eq!(sandbox.files(), ["cluster.key"]);
+}
+
+#[tokio::test]
+async fn a_server_that_is_stopped_tells_its_clients() {
+    let sandbox = Sandbox::new();
+    let (server, address) = sandbox.serve("echo --liveness 3600").await;
+    let credentials = Credentials::from_key_file(sandbox.path("cluster.key")).unwrap();
+    let endpoint = Endpoint::new(credentials).unwrap();
+    let mut pipe = endpoint.connect(&address).await.unwrap();
+    pipe.send(tensorduct::Message::new()).await.unwrap();
+    pipe.recv().await.unwrap().unwrap();
+
+    server.signal(Signal::TERM);
+    let error = pipe.recv().await.unwrap_err();
+    assert_ne!(error.kind(), tensorduct::ErrorKind::PeerLost, "{error}");
+    server.wait().await.succeeds(&[]);
+}
+
+#[tokio::test]
+async fn a_busy_port_is_named() {
+    let sandbox = Sandbox::new();
+    let (_server, address) = sandbox.serve("echo").await;
+    sandbox.run(&format!("echo --listen {address}")).await.fails(&[&address, "in use"]);
+}
+
+#[tokio::test]
+async fn a_closed_port_fails_every_client_with_advice() {
+    let sandbox = Sandbox::new();
+    write_model(&sandbox);
+    // Connected to itself, the port is closed to others, and no other test can be given it.
+    let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let address = socket.local_addr().unwrap().to_string();
+    socket.connect(&address).await.unwrap();
+    for client in ["ping --json", "bench --bytes 4 --connect", "send model --to"] {
+        sandbox.run(&format!("{client} {address} --timeout 0.2")).await.fails(&[&address, "UDP"]);
+    }
+}
+
+#[tokio::test]
+async fn a_wrong_key_fails_at_once_and_the_file_then_arrives_byte_for_byte() {
+    let sandbox = Sandbox::new();
+    let metadata = write_model(&sandbox);
+    fs::write(sandbox.path("copy"), "an older file").unwrap();
+    sandbox.run("keygen other.key").await.succeeds(&[]);
+    let (receiver, address) = sandbox.serve("recv --out copy").await;
+    for client in ["ping", "bench --bytes 4 --connect", "send model --to"] {
+        let line = format!("{client} {address} --key other.key --timeout 3600");
+        sandbox.run(&line).await.fails(&[&address, "different cluster key"]);
+    }
+    sandbox.run(&format!("ping {address}")).await.succeeds(&[]);
+
+    sandbox.run(&format!("send model --to {address}")).await.succeeds(&["3 tensors"]);
+    // The sender's success alone means that the file is in place.
+    assert!(fs::read(sandbox.path("copy")).unwrap() == fs::read(sandbox.path("model")).unwrap());
+    assert_eq!(safetensors::load(sandbox.path("copy")).unwrap().1, metadata);
+    receiver.wait().await.succeeds(&["3 tensors", "copy"]);
+    assert_eq!(sandbox.files(), ["cluster.key", "copy", "model", "other.key"]);
+}
+
+#[tokio::test]
+async fn a_header_from_another_writer_keeps_its_spacing_and_order() {
+    let sandbox = Sandbox::new();
+    let header = br#"{ "__metadata__": {"z": "1", "a": "2"} }   "#;
+    let file = [&(header.len() as u64).to_le_bytes()[..], header].concat();
+    fs::write(sandbox.path("model"), &file).unwrap();
+    let (receiver, address) = sandbox.serve("recv --out copy").await;
+    sandbox.run(&format!("send model --to {address}")).await.succeeds(&["0 tensors"]);
+    receiver.wait().await.succeeds(&[]);
+    assert_eq!(fs::read(sandbox.path("copy")).unwrap(), file);
+}
+
+#[tokio::test]
+async fn a_killed_sender_leaves_the_older_file_as_it_was() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("copy"), "an older file").unwrap();
+    let (sender, receiver) = half_a_transfer(&sandbox).await;
+    sender.signal(Signal::KILL);
+    receiver.wait().await.fails(&["127.0.0.1"]);
+    assert_eq!(sandbox.files(), ["cluster.key", "copy", "model"]);
+    assert_eq!(fs::read(sandbox.path("copy")).unwrap(), b"an older file");
+}
+
+#[tokio::test]
+async fn a_killed_receiver_leaves_no_file() {
+    let sandbox = Sandbox::new();
+    let (sender, receiver) = half_a_transfer(&sandbox).await;
+    receiver.signal(Signal::KILL);
+    sender.wait().await.fails(&["127.0.0.1"]);
+    // A file system without unnamed files keeps a hidden one, which nobody can take for the copy.
+    let mut files = sandbox.files();
+    files.retain(|name| !name.starts_with('.'));
+    assert_eq!(files, ["cluster.key", "model"]);
+}
+
+#[tokio::test]
+async fn an_interrupted_transfer_is_a_failure_at_both_ends() {
+    let sandbox = Sandbox::new();
+    let (sender, receiver) = half_a_transfer(&sandbox).await;
+    sender.signal(Signal::INT);
+    receiver.signal(Signal::TERM);
+    sender.wait().await.fails(&["interrupted"]);
+    receiver.wait().await.fails(&["interrupted"]);
+    assert_eq!(sandbox.files(), ["cluster.key", "model"]);
+}
