@@ -87,7 +87,8 @@ impl Config {
 
     /// Sets the most bytes that one connection may send ahead of what the application has asked
     /// for. The default is 256 MiB. A pipe uses at most half of what other pipes leave free, and
-    /// no more than its path needs; each also has 32 KiB of its own.
+    /// no more than its path needs; each also has 32 KiB of its own, and may hold the descriptor
+    /// of one message that waits to be asked for.
     pub fn memory_budget(mut self, bytes: u64) -> Self {
         self.memory_budget = bytes;
         self

@@ -65,6 +65,11 @@ impl Links {
     }
 
     async fn connect(&self, shared: &Arc<Shared>, address: &Address) -> Result<Arc<Session>> {
+        if address.port() == 0 {
+            return Err(Error::invalid(
+                "port 0 is only for listening; use the port that the server printed",
+            ));
+        }
         let limit = shared.config.connect_timeout;
         let mut last = None;
         let wait = async {

@@ -205,7 +205,8 @@ impl Work {
             let site = self.site.as_ref().expect("only a server lets its peer open pipes");
             site.dispatch(marker.service(), Pipe::new(&self.session, id));
         }
-        self.receiver.place(conn, &self.session);
+        // A descriptor can be far behind its stripes, after a run of small messages on a slow link.
+        self.receiver.place(conn, &self.session, self.shared.config.liveness_timeout * 10)?;
         Ok(woke)
     }
 

@@ -67,16 +67,11 @@ impl Endpoint {
     /// An endpoint with `config`. It opens no socket until it connects or listens.
     pub fn with_config(credentials: Credentials, config: Config) -> Result<Self> {
         let settings = config.settings()?;
+        let current = Handle::try_current()
+            .map_err(|_| Error::invalid("make and use the endpoint inside a tokio runtime"))?;
         let threads =
             (config.io_threads > 0).then(|| IoThreads::start(config.io_threads)).transpose()?;
-        let runtime = match &threads {
-            Some(threads) => threads.runtime.clone(),
-            None => Handle::try_current().map_err(|_| {
-                Error::invalid(
-                    "make the endpoint inside a tokio runtime, or set Config::io_threads",
-                )
-            })?,
-        };
+        let runtime = threads.as_ref().map_or(current, |threads| threads.runtime.clone());
         let transport = Arc::new(Transport::new(credentials, settings, runtime)?);
         let (stopping, tasks) = (CancellationToken::new(), transport.tasks.clone());
         let threads_gone =

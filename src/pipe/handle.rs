@@ -150,12 +150,12 @@ impl Pipe {
 }
 
 impl Watch {
-    /// Whether the peer may still send on this pipe, and answers when asked.
+    /// Whether the peer still listens to this pipe, and answers when asked.
     pub(crate) async fn is_live(&self) -> bool {
         let open = || {
             let ended = self
                 .session
-                .with(|state| state.update(self.id, |pipe, _| pipe.inbound.has_ended()));
+                .with(|state| state.update(self.id, |pipe, _| pipe.outbound.has_failed()));
             ended == Some(false)
         };
         open() && self.session.probe().await && open()

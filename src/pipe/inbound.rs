@@ -252,15 +252,16 @@ impl Inbound {
         self.error.is_none() && (receipt || drained)
     }
 
-    pub(super) fn report(&mut self, out: &mut Encoder) {
-        if self.error.is_some() {
-            return;
-        }
-        if self.taken > self.reported {
+    pub(super) fn report_taken(&mut self, out: &mut Encoder) {
+        if self.error.is_none() && self.taken > self.reported {
             out.control(&Frame::Receipt(self.taken));
             (self.reported, self.freed) = (self.taken, 0);
         }
-        if self.end.is_some() && self.queue.is_empty() && !self.drained {
+    }
+
+    pub(super) fn report(&mut self, out: &mut Encoder) {
+        self.report_taken(out);
+        if self.error.is_none() && self.end.is_some() && self.queue.is_empty() && !self.drained {
             out.control(&Frame::Drained);
             self.drained = true;
         }

@@ -22,6 +22,8 @@ mod offer;
 mod outbound;
 mod peer;
 mod reorder;
+#[cfg(all(test, feature = "sim"))]
+mod scripted;
 mod session;
 mod state;
 mod stats;

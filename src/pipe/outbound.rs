@@ -219,6 +219,10 @@ impl Outbound {
         self.error.is_some() || self.end == End::Confirmed
     }
 
+    pub(super) fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
     /// How many messages the peer has taken or refused.
     pub(super) fn receipted(&self) -> u64 {
         self.receipted

@@ -9,10 +9,7 @@ use std::{
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep},
-};
+use tokio::{sync::Semaphore, time::sleep};
 
 use super::{
     Peer, Pipe,
@@ -165,10 +162,11 @@ impl Session {
         let before = order(Order::Ping);
         // Time for a few lost packets, or for a busy runtime at the other end.
         let limit = (before.rtt * 10).max(Duration::from_secs(2));
-        let deadline = Instant::now() + limit;
-        while self.is_open() && Instant::now() < deadline {
-            sleep(Duration::from_millis(5)).await;
-            if self.with(|state| state.path.acks_received) > before.acks_received {
+        // Counted in steps, so that time in which our own runtime is blocked does not count.
+        for _ in 0..limit.as_millis() / 10 {
+            sleep(Duration::from_millis(10)).await;
+            if !self.is_open() || self.with(|state| state.path.acks_received) > before.acks_received
+            {
                 return self.is_open();
             }
         }

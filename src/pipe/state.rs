@@ -75,7 +75,7 @@ impl PipeState {
     pub(super) fn abort(&mut self, reason: Reason, error: Error, common: &mut Common) {
         if !std::mem::replace(&mut self.aborted, true) && !self.closed_here {
             // The receipt goes first, so the peer knows exactly which messages were taken.
-            self.inbound.report(&mut self.out);
+            self.inbound.report_taken(&mut self.out);
             self.out.control(&Frame::Abort(reason));
         }
         self.inbound.abandon(error.clone(), common);

@@ -108,7 +108,7 @@ impl PipeStreams {
         };
         let mut arrive = |arrival| self.arrivals.push((id, arrival));
         let PipeStream { reorder, decoder, reading, .. } = this;
-        let read = conn.read_unordered(stream, |offset, chunk| {
+        let read = conn.read(stream, false, |offset, chunk| {
             reorder.push(offset, chunk, &mut self.room, |chunk| {
                 if let Err(error) = decode(decoder, reading, chunk, &mut arrive) {
                     *reading = Reading::Broken;

@@ -1,7 +1,10 @@
 //! Reads a connection's stripes straight into the messages that they belong to.
 
-use bytes::Buf;
+use std::time::Duration;
+
+use bytes::Bytes;
 use rustc_hash::FxHashMap;
+use tokio::time::Instant;
 
 use super::{
     inbound::{Landing, Place},
@@ -21,12 +24,20 @@ pub(super) const MAX_STRIPES: u32 = 1024;
 pub(super) struct StripeReceiver {
     streams: FxHashMap<Stream, Receiving>,
     /// Stripes that came before their descriptor. Their bytes wait in QUIC, within their credit.
-    early: Vec<(Stream, StripeHeader)>,
+    early: Vec<(Stream, StripeHeader, Instant)>,
 }
 
 enum Receiving {
     Header(Vec<u8>),
-    Body { pipe: u64, landing: Landing, reader: StripeReader },
+    Body(Body),
+}
+
+struct Body {
+    pipe: u64,
+    landing: Landing,
+    reader: StripeReader,
+    /// Whether only the header has been read.
+    fresh: bool,
 }
 
 impl StripeReceiver {
@@ -43,16 +54,14 @@ impl StripeReceiver {
     ) -> Result<()> {
         match self.streams.remove(&stream) {
             None => {}
-            Some(Receiving::Body { pipe, landing, reader }) => {
-                self.read_body(conn, session, stream, pipe, landing, reader);
-            }
+            Some(Receiving::Body(body)) => self.read_body(conn, session, stream, body),
             Some(Receiving::Header(mut bytes)) => {
                 match conn.read_to(stream, StripeHeader::BYTES, &mut bytes) {
                     Read::Reset => {}
                     Read::Blocked if bytes.len() < StripeHeader::BYTES => {
                         self.streams.insert(stream, Receiving::Header(bytes));
                     }
-                    _ => self.early.push((stream, StripeHeader::decode(&bytes)?)),
+                    _ => self.early.push((stream, StripeHeader::decode(&bytes)?, Instant::now())),
                 }
             }
         }
@@ -60,18 +69,27 @@ impl StripeReceiver {
     }
 
     /// Starts on each stripe whose descriptor has come, and drops those that are not wanted.
-    pub(super) fn place(&mut self, conn: &mut Connection, session: &Session) {
+    /// One that has waited longer than `patience` ends the connection.
+    pub(super) fn place(
+        &mut self,
+        conn: &mut Connection,
+        session: &Session,
+        patience: Duration,
+    ) -> Result<()> {
         if self.early.is_empty() {
-            return;
+            return Ok(());
         }
         let early = std::mem::take(&mut self.early);
         let places: Vec<_> =
-            session.with(|state| early.iter().map(|(_, header)| state.place(header)).collect());
-        for ((stream, header), place) in early.into_iter().zip(places) {
+            session.with(|state| early.iter().map(|(_, header, _)| state.place(header)).collect());
+        for ((stream, header, since), place) in early.into_iter().zip(places) {
             let landing = match place {
                 Place::Here(landing) => landing,
+                Place::Wait if since.elapsed() > patience => {
+                    return Err(Error::protocol(format!("no descriptor came for {header:?}")));
+                }
                 Place::Wait => {
-                    self.early.push((stream, header));
+                    self.early.push((stream, header, since));
                     continue;
                 }
                 Place::Gone => {
@@ -81,9 +99,12 @@ impl StripeReceiver {
             };
             let reader = lock(&landing).as_ref().map(|assembly| assembly.reader(header.index));
             match reader {
-                Some(Ok(reader)) => {
-                    self.read_body(conn, session, stream, header.pipe, landing, reader)
-                }
+                Some(Ok(reader)) => self.read_body(
+                    conn,
+                    session,
+                    stream,
+                    Body { pipe: header.pipe, landing, reader, fresh: true },
+                ),
                 Some(Err(error)) => {
                     conn.stop(stream);
                     session.with(|state| state.landed(header.pipe, Err(error)));
@@ -91,6 +112,7 @@ impl StripeReceiver {
                 None => conn.stop(stream),
             }
         }
+        Ok(())
     }
 
     fn read_body(
@@ -98,19 +120,17 @@ impl StripeReceiver {
         conn: &mut Connection,
         session: &Session,
         stream: Stream,
-        pipe: u64,
-        landing: Landing,
-        mut reader: StripeReader,
+        mut body: Body,
     ) {
+        let (pipe, landing) = (body.pipe, body.landing.clone());
         let mut guard = lock(&landing);
         let Some(assembly) = guard.as_mut() else { return conn.stop(stream) };
-        let whole = match fill(conn, stream, assembly, &mut reader) {
+        let whole = match fill(conn, stream, &mut body, assembly) {
             Ok(Read::Blocked) => {
-                drop(guard);
-                self.streams.insert(stream, Receiving::Body { pipe, landing, reader });
+                self.streams.insert(stream, Receiving::Body(body));
                 return;
             }
-            Ok(Read::Finished) => assembly.end(reader).map(|()| assembly.is_complete()),
+            Ok(Read::Finished) => assembly.end(body.reader).map(|()| assembly.is_complete()),
             Ok(Read::Reset) => Err(Error::protocol("the sender abandoned a stripe")),
             Err(error) => {
                 conn.stop(stream);
@@ -125,16 +145,19 @@ impl StripeReceiver {
     }
 }
 
+/// The first read of a body goes on in order from the header, as far as it can.
 fn fill(
     conn: &mut Connection,
     stream: Stream,
+    body: &mut Body,
     assembly: &mut Assembly,
-    reader: &mut StripeReader,
 ) -> Result<Read> {
-    const START: u64 = StripeHeader::BYTES as u64;
-    conn.read_unordered(stream, |offset, mut chunk| {
-        // A resent first packet can repeat the header, which was read in order.
-        chunk.advance((START.saturating_sub(offset) as usize).min(chunk.len()));
-        assembly.write(reader, offset.saturating_sub(START), &chunk)
-    })
+    let first = std::mem::take(&mut body.fresh);
+    let mut write = |offset: u64, chunk: Bytes| {
+        assembly.write(&mut body.reader, offset.saturating_sub(StripeHeader::BYTES as u64), &chunk)
+    };
+    match if first { conn.read(stream, true, &mut write)? } else { Read::Blocked } {
+        Read::Blocked => conn.read(stream, false, write),
+        end => Ok(end),
+    }
 }

@@ -103,7 +103,7 @@ impl Connection {
         self.quic.streams().send_streams() == 0
     }
 
-    /// Reads in order until `out` holds `len` bytes. Not for use after `read_unordered`.
+    /// Reads in order until `out` holds `len` bytes. Not for use after an unordered read.
     pub(crate) fn read_to(&mut self, stream: Stream, len: usize, out: &mut Vec<u8>) -> Read {
         let mut stream = self.quic.recv_stream(stream.0);
         let Ok(mut chunks) = stream.read(true) else { return Read::Reset };
@@ -117,14 +117,19 @@ impl Connection {
         Read::Blocked
     }
 
-    /// Gives `take` every chunk that has arrived, once, with its offset in the stream.
-    pub(crate) fn read_unordered(
+    /// Gives `take` every chunk that has arrived, once, with its offset in the stream. If
+    /// `ordered`, it stops at the first gap.
+    ///
+    /// Before the first unordered read, any ordered reading must have gone on until it blocked.
+    /// Otherwise quinn counts resent copies of what was read, and never sees the stream end.
+    pub(crate) fn read(
         &mut self,
         stream: Stream,
+        ordered: bool,
         mut take: impl FnMut(u64, Bytes) -> Result<()>,
     ) -> Result<Read> {
         let mut stream = self.quic.recv_stream(stream.0);
-        let Ok(mut chunks) = stream.read(false) else { return Ok(Read::Reset) };
+        let Ok(mut chunks) = stream.read(ordered) else { return Ok(Read::Reset) };
         loop {
             match chunks.next(usize::MAX) {
                 Ok(Some(chunk)) => take(chunk.offset, chunk.bytes)?,

@@ -1,0 +1,57 @@
+//! Pipes over real sockets and over the simulated network.
+#![cfg(feature = "sim")]
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod cancel;
+mod connecting;
+mod credit;
+mod delivery;
+mod endings;
+mod identity;
+
+use common::Cluster;
+use tensorduct::{Config, Endpoint, Listener, Message, Pipe, Tensor};
+
+/// A server on host 1 and a client on host 2.
+struct Pair {
+    server: Endpoint,
+    client: Endpoint,
+    listener: Listener,
+}
+
+impl Pair {
+    async fn new(cluster: &Cluster) -> Self {
+        Self::with(cluster, Config::default(), Config::default()).await
+    }
+
+    async fn with(cluster: &Cluster, server: Config, client: Config) -> Self {
+        let (server, client) = (cluster.endpoint_with(1, server), cluster.endpoint_with(2, client));
+        Self { listener: server.listen(cluster.any_port(1)).await.unwrap(), server, client }
+    }
+
+    /// The client's end of a new pipe, and the server's.
+    async fn pipe(&mut self) -> (Pipe, Pipe) {
+        let near = self.client.connect(self.listener.local_addr()).await.unwrap();
+        (near, self.listener.accept().await.unwrap())
+    }
+}
+
+/// A message of about `bytes` whose contents follow from `number`.
+fn numbered(number: u32, bytes: usize) -> Message {
+    let words: Vec<u32> =
+        (0..bytes as u32 / 4).map(|index| index ^ number.rotate_left(20)).collect();
+    Message::new().with_metadata(number.to_string()).with_tensor("x", Tensor::from(words))
+}
+
+/// Asserts that the next message is `expected`, without printing megabytes if it is not.
+async fn expect(pipe: &mut Pipe, expected: &Message) {
+    let message = pipe.recv().await.unwrap().expect("a message, not the end");
+    assert!(
+        message == *expected,
+        "got {:?}, not {:?}",
+        message.descriptor(),
+        expected.descriptor()
+    );
+}
