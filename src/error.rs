@@ -63,10 +63,36 @@ pub enum ErrorKind {
     Aborted,
     /// The peer's application declined the connection, pipe or message.
     Refused,
+    /// The caller's identity does not allow this. Nothing changed.
+    PermissionDenied,
     /// The peer has no room for more work, and did not start this. Try again later.
     Overloaded,
     /// The peer broke the protocol, or speaks another version of it.
     Protocol,
+}
+
+#[cfg(feature = "rpc")]
+impl ErrorKind {
+    pub(crate) const ALL: &[Self] = &[
+        Self::InvalidInput,
+        Self::TooLarge,
+        Self::NotFound,
+        Self::AlreadyExists,
+        Self::OutOfMemory,
+        Self::Io,
+        Self::AddressInUse,
+        Self::AddressNotLocal,
+        Self::Authentication,
+        Self::Unreachable,
+        Self::TimedOut,
+        Self::PeerLost,
+        Self::Closed,
+        Self::Aborted,
+        Self::Refused,
+        Self::PermissionDenied,
+        Self::Overloaded,
+        Self::Protocol,
+    ];
 }
 
 impl Error {
@@ -117,6 +143,20 @@ impl Error {
     pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);
         details.message = format!("{}: {}", printable(&context.to_string()), details.message);
+        self
+    }
+
+    /// Puts `note` in brackets after the text.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn note(mut self, note: &str) -> Self {
+        Arc::make_mut(&mut self.0).message += &format!(" ({note})");
+        self
+    }
+
+    /// Sets the rank alone, for a text that names it already.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn about_rank(mut self, rank: Option<u32>) -> Self {
+        Arc::make_mut(&mut self.0).rank = rank;
         self
     }
 

@@ -7,6 +7,8 @@ mod error;
 pub mod fuzzing;
 mod pipe;
 pub mod queue;
+#[cfg(feature = "rpc")]
+pub mod rpc;
 mod sync;
 mod tensor;
 mod text;

@@ -2,7 +2,7 @@
 
 #![cfg(all(feature = "cli", unix))]
 
-mod process;
+pub mod process;
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -162,6 +162,7 @@ async fn bench_reports_a_rate_that_follows_from_its_median() {
     let (_server, address) = sandbox.serve("echo").await;
     for (flags, bytes) in [
         (format!("--connect {address} --via pipe --bytes 3000000 --rounds 3"), 3e6),
+        (format!("--connect {address} --via rpc --bytes 3000000 --rounds 3"), 3e6),
         (format!("--connect {address} --bytes 64 --rounds 1"), 64.0),
         // Its own server needs no key of the user's.
         ("--key absent --rounds 2".to_owned(), 4e7),

@@ -175,7 +175,13 @@ fn the_stripe_header_is_pinned_and_refused_when_cut() {
 fn reason_codes_are_pinned_and_unknown_ones_mean_aborted() {
     use ErrorKind::*;
     let known = [Aborted, Closed, Refused, Protocol, NotFound, TooLarge, OutOfMemory, TimedOut];
-    let kinds = known.into_iter().chain([InvalidInput, AlreadyExists, Overloaded, Aborted]);
+    let kinds = known.into_iter().chain([
+        InvalidInput,
+        AlreadyExists,
+        Overloaded,
+        ErrorKind::PermissionDenied,
+        Aborted,
+    ]);
     for (code, kind) in (0..).zip(kinds) {
         let frames = decode(&raw_frame(6, &[code, 0, 0, 0])).unwrap();
         assert!(matches!(&frames[..], [Frame::Abort(why)] if why.to_error().kind() == kind));

@@ -35,10 +35,13 @@ impl Entry {
 }
 
 /// How a case shows the time of a round.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Unit {
     MegabytesPerSecond,
     Microseconds,
+    /// The 99th percentile of a run, where the others take its median.
+    TailMicroseconds,
+    CallsPerSecond,
 }
 
 /// A figure that the report holds against a target.

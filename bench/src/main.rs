@@ -35,6 +35,8 @@ struct Cli {
 enum Command {
     /// Echoes and one-way transfers over pipes
     Pipes(Options),
+    /// Calls, against tonic
+    Rpc(Options),
     #[command(hide = true)]
     Server { job: String },
     #[command(hide = true)]
@@ -70,6 +72,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::Pipes(options) => run_suite(suites::pipes::cases(), &options),
+        Command::Rpc(options) => run_suite(suites::rpc::cases(), &options),
         Command::Server { job } => worker::server(serde_json::from_str(&job)?),
         Command::Client { job } => worker::client(serde_json::from_str(&job)?),
     }

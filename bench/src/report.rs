@@ -15,6 +15,8 @@ pub fn medians(case: &Case, rows: &[Row]) -> String {
     let median_heading = match case.unit {
         Unit::MegabytesPerSecond => "Median, MB/s",
         Unit::Microseconds => "Median, µs",
+        Unit::TailMicroseconds => "p99, µs",
+        Unit::CallsPerSecond => "Median, calls/s",
     };
     let headings =
         ["", median_heading, "Range", "First round", "Client peak, MiB", "Server peak, MiB"];
@@ -32,11 +34,16 @@ fn cells(unit: Unit, row: &Row) -> [String; 6] {
     let show = |seconds: Option<f64>| match (seconds, unit) {
         (None, _) => "-".into(),
         (Some(seconds), Unit::MegabytesPerSecond) => format!("{:.0}", rate(row, seconds) / 1e6),
-        (Some(seconds), Unit::Microseconds) => format!("{:.1}", seconds * 1e6),
+        (Some(seconds), Unit::CallsPerSecond) => {
+            format!("{:.0}", row.entry.workload.messages_per_round() as f64 / seconds)
+        }
+        (Some(seconds), Unit::Microseconds | Unit::TailMicroseconds) => {
+            format!("{:.1}", seconds * 1e6)
+        }
     };
-    let steady = steady_rounds(row);
+    let steady = steady_rounds(unit, row);
     let mut ends = [f64::min, f64::max].map(|pick| steady.iter().copied().reduce(pick));
-    if let Unit::MegabytesPerSecond = unit {
+    if let Unit::MegabytesPerSecond | Unit::CallsPerSecond = unit {
         ends.reverse();
     }
     let range = if steady.is_empty() { "-".into() } else { ends.map(show).join("-") };
@@ -50,7 +57,8 @@ fn cells(unit: Unit, row: &Row) -> [String; 6] {
 /// Holds a case's rows against its bars. A skipped case has no rows.
 pub fn verdicts(case: &Case, rows: &[Row]) -> Vec<Verdict> {
     let find = |label: &str| rows.iter().find(|row| row.entry.label == label);
-    let speed = |label| find(label).and_then(|row| Some(rate(row, median(steady_rounds(row))?)));
+    let speed =
+        |label| find(label).and_then(|row| Some(rate(row, median(steady_rounds(case.unit, row))?)));
     let mut lines = Vec::new();
     let mut push = |what: String, ratio: Option<f64>, target: String, met: Option<bool>| {
         let result = match (ratio, met) {
@@ -94,10 +102,13 @@ fn outcomes<'a>(row: &'a Row) -> impl Iterator<Item = &'a Outcome> {
 }
 
 /// Each run's median round in seconds. The first pays for slow start, so it is left out.
-fn steady_rounds(row: &Row) -> Vec<f64> {
+fn steady_rounds(unit: Unit, row: &Row) -> Vec<f64> {
     let later =
         |run: &Outcome| run.client.rounds.iter().skip(1).map(Duration::as_secs_f64).collect();
-    outcomes(row).map(later).filter_map(median).collect()
+    outcomes(row)
+        .map(later)
+        .filter_map(if unit == Unit::TailMicroseconds { p99 } else { median })
+        .collect()
 }
 
 /// The client's and the server's highest peak in any run.
@@ -116,6 +127,11 @@ fn median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
     let last = values.len().checked_sub(1)?;
     Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
+}
+
+fn p99(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    values.get((values.len() * 99).div_ceil(100).checked_sub(1)?).copied()
 }
 
 /// Padded, so that it reads as well in a terminal as rendered.

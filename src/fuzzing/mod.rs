@@ -1,6 +1,7 @@
 //! The properties that the fuzz targets assert, so that `cargo test` can replay their seeds.
 //! Outside the compatibility promise.
 
+mod rpc;
 mod wire;
 
 /// Asserts a property of the code on arbitrary bytes, and panics if it does not hold.
@@ -12,6 +13,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("round_trip", wire::round_trip),
     ("chunking", wire::chunking),
     ("reassembly", wire::reassembly),
+    ("rpc_call", rpc::call),
 ];
 
 /// Runs the target called `name`.

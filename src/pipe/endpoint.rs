@@ -106,7 +106,7 @@ impl Endpoint {
     /// As for [`connect`](Self::connect).
     pub async fn connect_service(&self, address: impl ToAddress, service: &str) -> Result<Pipe> {
         let address = address.to_address()?;
-        self.open(&address, &Marker::new(service)?).await
+        self.open(&address, &Marker::new(service)?, true).await
     }
 
     /// Offers the default service on the UDP address `address`. Port 0 picks a free port.
@@ -160,9 +160,19 @@ impl Endpoint {
         }
     }
 
-    pub(crate) async fn open(&self, address: &Address, marker: &Marker) -> Result<Pipe> {
+    /// Unless `patient`, a connection that has no room for another pipe is an error.
+    pub(crate) async fn open(
+        &self,
+        address: &Address,
+        marker: &Marker,
+        patient: bool,
+    ) -> Result<Pipe> {
         loop {
             let session = self.0.links.session(&self.0.shared, address).await?;
+            if !patient && session.is_full() {
+                let text = "the connection has as many pipes as the server allows; try again later";
+                return Err(Error::new(ErrorKind::Overloaded, text).with_peer(address));
+            }
             if let Some(pipe) = session.open(marker).await {
                 return Ok(pipe);
             }

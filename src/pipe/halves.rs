@@ -207,6 +207,12 @@ impl RecvHalf {
         })
     }
 
+    /// Whether the peer has said that it will take no message of ours, and has taken none.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn was_turned_away(&self) -> bool {
+        self.0.with(|pipe, _| pipe.outbound.told && pipe.outbound.receipted() == 0)
+    }
+
     /// Asks the sender to keep at most `bytes` ahead of this reader.
     pub(crate) fn set_window(&mut self, bytes: u64) {
         self.0.with(|pipe, _| pipe.inbound.prefer(Some(bytes), false, &mut pipe.out));

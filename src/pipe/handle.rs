@@ -144,6 +144,12 @@ impl Pipe {
         Watch { session: session.clone(), id: *id }
     }
 
+    /// See [`RecvHalf::was_turned_away`].
+    #[cfg(feature = "rpc")]
+    pub(crate) fn was_turned_away(&self) -> bool {
+        self.recv.was_turned_away()
+    }
+
     pub(crate) fn abort_with(self, reason: Reason) {
         self.send.abort_with(reason);
     }
@@ -164,6 +170,36 @@ impl Watch {
     pub(crate) fn peer(&self) -> &Peer {
         &self.session.peer
     }
+
+    /// Resolves once the peer takes no more messages, or is gone.
+    #[cfg(feature = "rpc")]
+    pub(crate) async fn abandoned(&self) {
+        std::future::poll_fn(|cx| {
+            let failed = self.session.with(|state| {
+                state.update(self.id, |pipe, _| {
+                    pipe.outbound.watcher.register(cx);
+                    pipe.outbound.has_failed()
+                })
+            });
+            if failed == Some(false) {
+                std::task::Poll::Pending
+            } else {
+                std::task::Poll::Ready(())
+            }
+        })
+        .await;
+    }
+
+    #[cfg(feature = "rpc")]
+    pub(crate) fn abort(&self, reason: Reason) {
+        self.session.with(|state| {
+            state.update(self.id, |pipe, common| pipe.abort(reason, aborted(), common))
+        });
+    }
+}
+
+fn aborted() -> Error {
+    Error::new(ErrorKind::Aborted, "this end aborted the pipe")
 }
 
 impl Handle {
@@ -185,8 +221,7 @@ impl Handle {
     }
 
     pub(super) fn abort(&self, reason: Reason) {
-        let error = Error::new(ErrorKind::Aborted, "this end aborted the pipe");
-        self.with(|pipe, common| pipe.abort(reason, error, common));
+        self.with(|pipe, common| pipe.abort(reason, aborted(), common));
     }
 
     pub(super) fn stats(&self) -> Stats {

@@ -1,7 +1,7 @@
 //! Accepting pipes, for one or several services on a port.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     fmt,
     net::SocketAddr,
     sync::{Arc, Mutex, Weak},
@@ -18,6 +18,8 @@ use crate::{Error, ErrorKind, Result, sync::lock, transport::Port, wire::Reason}
 
 /// Pipes that may wait for `accept`. Their messages are bounded by their connections' credit.
 const BACKLOG: usize = 8192;
+
+const WITHDRAWN: &str = "the server has stopped listening";
 
 /// The pipes that clients open to one service. Made by [`Endpoint::listen`].
 ///
@@ -40,6 +42,8 @@ pub(super) struct Site {
 #[derive(Default)]
 struct SiteState {
     services: HashMap<String, mpsc::Sender<Pipe>>,
+    /// The last few services that were here, whose clients may do well to try again.
+    withdrawn: VecDeque<String>,
     /// Keeps the port open while it has a service.
     hold: Option<Arc<Port>>,
 }
@@ -68,6 +72,9 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         self.site.withdraw(Some(&self.service));
+        while let Ok(pipe) = self.pipes.try_recv() {
+            pipe.abort_with(Reason::new(ErrorKind::Closed, WITHDRAWN));
+        }
     }
 }
 
@@ -157,8 +164,10 @@ impl Site {
                     (pipe, ErrorKind::Overloaded, format!("{BACKLOG} pipes wait to be accepted"))
                 }
             },
-            None if state.services.is_empty() => {
-                (pipe, ErrorKind::Closed, "the server has stopped listening".to_owned())
+            None if state.services.is_empty()
+                || state.withdrawn.iter().any(|name| name == service) =>
+            {
+                (pipe, ErrorKind::Closed, WITHDRAWN.to_owned())
             }
             None => {
                 let mut offered: Vec<_> = state.services.keys().collect();
@@ -177,6 +186,8 @@ impl Site {
         let mut state = lock(&self.state);
         let gone: Vec<_> =
             state.services.extract_if(|name, _| service.is_none_or(|gone| gone == name)).collect();
+        state.withdrawn.truncate(15);
+        service.into_iter().for_each(|name| state.withdrawn.push_front(name.to_owned()));
         if state.services.is_empty()
             && let Some(port) = state.hold.take()
         {

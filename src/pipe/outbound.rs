@@ -44,6 +44,10 @@ pub(super) struct Outbound {
     /// Whether the error cost any message.
     lost: bool,
     pub(super) waiter: Waiter,
+    /// Waits only for the error.
+    pub(super) watcher: Waiter,
+    /// Whether the error is the peer's own word, which follows its last receipt.
+    pub(super) told: bool,
 }
 
 /// ```text
@@ -169,6 +173,7 @@ impl Outbound {
         self.error = Some(error);
         self.sent = VecDeque::new();
         common.discard((self.held.take(), std::mem::take(&mut self.uploads)));
+        common.wake(&mut self.watcher);
         common.wake(&mut self.waiter);
     }
 

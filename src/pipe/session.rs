@@ -175,6 +175,10 @@ impl Session {
         false
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        self.slots.available_permits() == 0
+    }
+
     pub(super) fn is_open(&self) -> bool {
         !self.slots.is_closed()
     }

@@ -33,6 +33,8 @@ pub(super) struct PipeState {
 
 impl PipeState {
     pub(super) fn receive(&mut self, frame: Frame, common: &mut Common) {
+        self.outbound.told |=
+            matches!(frame, Frame::Abort(_) | Frame::Stop(_)) && !self.outbound.has_failed();
         let result = match frame {
             Frame::Inline(_) | Frame::Striped { .. } | Frame::Finish | Frame::Quit(_) => {
                 self.inbound.arrive(frame, common)

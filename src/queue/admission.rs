@@ -52,7 +52,7 @@ pub(super) async fn claim(
     let (marker, limit) = (Marker::new(service)?, endpoint.config().connect_timeout);
     let deadline = Instant::now() + limit;
     loop {
-        let mut pipe = endpoint.open(address, &marker).await?;
+        let mut pipe = endpoint.open(address, &marker, true).await?;
         let exchange = async {
             pipe.send(Message::new().with_metadata(rank.to_le_bytes().to_vec())).await?;
             pipe.recv()

@@ -57,6 +57,12 @@ impl Descriptor {
         self.entries.push(Entry { name: name.into(), spec });
     }
 
+    /// The bytes of the metadata and the tensors.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn memory(&self) -> u64 {
+        self.byte_len.saturating_add(self.metadata.len() as u64)
+    }
+
     /// The credit that the message uses until it is taken.
     pub(crate) fn cost(&self) -> u64 {
         let overhead = OVERHEAD * (1 + self.entries.len() as u64) + self.encoded_len() as u64;

@@ -155,7 +155,7 @@ pub struct Reason {
 }
 
 /// The wire code of a kind is its index here. Other kinds and unknown codes become the first.
-const CODES: [ErrorKind; 11] = [
+const CODES: [ErrorKind; 12] = [
     ErrorKind::Aborted,
     ErrorKind::Closed,
     ErrorKind::Refused,
@@ -167,6 +167,7 @@ const CODES: [ErrorKind; 11] = [
     ErrorKind::InvalidInput,
     ErrorKind::AlreadyExists,
     ErrorKind::Overloaded,
+    ErrorKind::PermissionDenied,
 ];
 
 impl Reason {

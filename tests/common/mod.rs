@@ -1,4 +1,5 @@
 //! What the tests of every layer share.
+#![allow(missing_docs)]
 
 use std::{net::Ipv4Addr, time::Duration};
 
@@ -7,46 +8,46 @@ use tensorduct::{
     sim::{Link, Network},
 };
 
-pub(crate) fn ms(millis: u64) -> Duration {
+pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
 /// Endpoints that share a key, on loopback or on a simulated network.
-#[derive(Clone)]
-pub(crate) struct Cluster {
-    pub(crate) credentials: Credentials,
+#[derive(Debug, Clone)]
+pub struct Cluster {
+    pub credentials: Credentials,
     network: Option<Network>,
 }
 
 impl Cluster {
-    pub(crate) fn loopback() -> Self {
+    pub fn loopback() -> Self {
         Self { credentials: Credentials::from_key(ClusterKey::generate().unwrap()), network: None }
     }
 
     /// 200 Mbit/s and 20 ms, with `loss` and as much reordering.
-    pub(crate) fn simulated(seed: u64, loss: f64) -> Self {
+    pub fn simulated(seed: u64, loss: f64) -> Self {
         let link = Link { loss, reorder: loss, ..Link::new(200.0, ms(20)) };
         Self { network: Some(Network::new(seed, link)), ..Self::loopback() }
     }
 
-    pub(crate) fn network(&self) -> &Network {
+    pub fn network(&self) -> &Network {
         self.network.as_ref().expect("a simulated cluster")
     }
 
-    pub(crate) fn ip(&self, host: u8) -> Ipv4Addr {
+    pub fn ip(&self, host: u8) -> Ipv4Addr {
         if self.network.is_some() { Ipv4Addr::new(10, 0, 0, host) } else { Ipv4Addr::LOCALHOST }
     }
 
     /// An address on which `host` can listen.
-    pub(crate) fn any_port(&self, host: u8) -> String {
+    pub fn any_port(&self, host: u8) -> String {
         format!("{}:0", self.ip(host))
     }
 
-    pub(crate) fn endpoint(&self, host: u8) -> Endpoint {
+    pub fn endpoint(&self, host: u8) -> Endpoint {
         self.endpoint_with(host, Config::default())
     }
 
-    pub(crate) fn endpoint_with(&self, host: u8, mut config: Config) -> Endpoint {
+    pub fn endpoint_with(&self, host: u8, mut config: Config) -> Endpoint {
         if let Some(network) = &self.network {
             config = config.simulate(network.host(self.ip(host)));
         }
@@ -54,14 +55,14 @@ impl Cluster {
     }
 
     /// Cuts a simulated host off, as if it had died, or brings it back.
-    pub(crate) fn set_dark(&self, host: u8, dark: bool) {
+    pub fn set_dark(&self, host: u8, dark: bool) {
         self.network().set_dark(self.ip(host), dark);
     }
 }
 
 /// Asserts that `result` failed with `kind`, and with each of `words` in its text.
 #[track_caller]
-pub(crate) fn fails<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) -> Error {
+pub fn fails<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) -> Error {
     let Err(error) = result else { panic!("succeeded, where {kind:?} was expected") };
     assert_eq!(error.kind(), kind, "{error:?}");
     for word in words {

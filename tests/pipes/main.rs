@@ -2,7 +2,7 @@
 #![cfg(feature = "sim")]
 
 #[path = "../common/mod.rs"]
-mod common;
+pub mod common;
 
 mod cancel;
 mod connecting;

@@ -1,4 +1,5 @@
 //! Runs the `tensorduct` command as real processes.
+#![allow(missing_docs, clippy::new_without_default)]
 
 use std::{
     fs,
@@ -17,38 +18,40 @@ use tokio::{
 };
 
 /// Only turns a hang into a failure, so it is far longer than anything takes.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A scratch directory in which commands run. It starts with a key, `cluster.key`.
-pub(crate) struct Sandbox(TempDir);
+#[derive(Debug)]
+pub struct Sandbox(TempDir);
 
 /// A running command, killed when this is dropped.
-pub(crate) struct Process {
+#[derive(Debug)]
+pub struct Process {
     child: Child,
     stdout: BufReader<ChildStdout>,
 }
 
 /// How a command ended, and what it printed that was not read before.
 #[derive(Debug)]
-pub(crate) struct Outcome {
-    pub(crate) status: ExitStatus,
-    pub(crate) stdout: String,
-    pub(crate) stderr: String,
+pub struct Outcome {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
 }
 
 impl Sandbox {
-    pub(crate) fn new() -> Self {
+    pub fn new() -> Self {
         let sandbox = Self(TempDir::new().unwrap());
         ClusterKey::generate().unwrap().save(sandbox.path("cluster.key")).unwrap();
         sandbox
     }
 
-    pub(crate) fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
     /// The names in the directory, hidden ones too, in order.
-    pub(crate) fn files(&self) -> Vec<String> {
+    pub fn files(&self) -> Vec<String> {
         let entries = fs::read_dir(&self.0).unwrap();
         let mut names: Vec<_> =
             entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
@@ -57,23 +60,23 @@ impl Sandbox {
     }
 
     /// The command with the arguments in `line`, and `cluster.key` in its environment.
-    pub(crate) fn command(&self, line: &str) -> Command {
+    pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tensorduct"));
         command.args(line.split_whitespace()).current_dir(&self.0);
         command.env("TENSORDUCT_KEY_FILE", "cluster.key");
         command
     }
 
-    pub(crate) fn start(&self, line: &str) -> Process {
+    pub fn start(&self, line: &str) -> Process {
         Process::start(&mut self.command(line))
     }
 
-    pub(crate) async fn run(&self, line: &str) -> Outcome {
+    pub async fn run(&self, line: &str) -> Outcome {
         self.start(line).wait().await
     }
 
     /// Starts a server on a free loopback port, and returns it with its address once it is ready.
-    pub(crate) async fn serve(&self, line: &str) -> (Process, String) {
+    pub async fn serve(&self, line: &str) -> (Process, String) {
         let mut server = self.start(&format!("{line} --listen 127.0.0.1:0"));
         let mut first = String::new();
         timeout(PATIENCE, server.stdout.read_line(&mut first)).await.unwrap().unwrap();
@@ -85,18 +88,18 @@ impl Sandbox {
 }
 
 impl Process {
-    pub(crate) fn start(command: &mut Command) -> Self {
+    pub fn start(command: &mut Command) -> Self {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.kill_on_drop(true).spawn().unwrap();
         Self { stdout: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
-    pub(crate) fn signal(&self, signal: Signal) {
+    pub fn signal(&self, signal: Signal) {
         let id = self.child.id().unwrap().try_into().unwrap();
         kill_process(Pid::from_raw(id).unwrap(), signal).unwrap();
     }
 
-    pub(crate) async fn wait(mut self) -> Outcome {
+    pub async fn wait(mut self) -> Outcome {
         let mut stdout = String::new();
         let both = async {
             tokio::try_join!(self.stdout.read_to_string(&mut stdout), self.child.wait_with_output())
@@ -109,7 +112,7 @@ impl Process {
 impl Outcome {
     /// Asserts a success with nothing on standard error, and each of `words` on standard output.
     #[track_caller]
-    pub(crate) fn succeeds(&self, words: &[&str]) {
+    pub fn succeeds(&self, words: &[&str]) {
         assert!(self.status.success() && self.stderr.is_empty(), "{self:?}");
         for word in words {
             assert!(self.stdout.contains(word), "{self:?} does not say {word:?}");
@@ -118,7 +121,7 @@ impl Outcome {
 
     /// Asserts exit code 1, and one plain line on standard error with each of `words`.
     #[track_caller]
-    pub(crate) fn fails(&self, words: &[&str]) {
+    pub fn fails(&self, words: &[&str]) {
         assert_eq!((self.status.code(), &*self.stdout), (Some(1), ""), "{self:?}");
         let line = self.stderr.strip_suffix('\n');
         assert!(line.is_some_and(|line| !line.contains(char::is_control)), "{self:?}");
@@ -129,7 +132,7 @@ impl Outcome {
 
     /// Asserts a success that printed one line of JSON and nothing else, and returns it.
     #[track_caller]
-    pub(crate) fn json(&self) -> serde_json::Value {
+    pub fn json(&self) -> serde_json::Value {
         self.succeeds(&[]);
         assert_eq!(self.stdout.lines().count(), 1, "{self:?}");
         serde_json::from_str(&self.stdout).unwrap()

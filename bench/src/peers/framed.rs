@@ -18,7 +18,7 @@ pub struct Framed<T: Transport> {
 }
 
 /// A way to get a buffered byte stream.
-pub trait Transport {
+pub trait Transport: 'static {
     type Stream: AsyncBufRead + AsyncWrite + Unpin + Send;
 
     /// Listens, announces the address, and takes one client.
@@ -65,7 +65,6 @@ impl<T: Transport> Peer for Framed<T> {
         let (mut count, mut total) = (0, 0);
         while let Some(message) = framed.recv().await? {
             let reply = match job.workload.pattern {
-                Pattern::Echo => message,
                 Pattern::OneWay { messages } => {
                     count += 1;
                     total += message.len();
@@ -74,6 +73,7 @@ impl<T: Transport> Peer for Framed<T> {
                     }
                     receipt(std::mem::take(&mut total))
                 }
+                _ => message,
             };
             framed.feed(&reply).await?;
             framed.stream.flush().await?;

@@ -76,6 +76,10 @@ impl Peer for Grpc {
         Ok(self.0.client_streaming(request, path, Raw).await?.into_inner())
     }
 
+    async fn fork(&mut self) -> Result<Self> {
+        Ok(Self(self.0.clone()))
+    }
+
     fn bytes(reply: &Bytes) -> Result<&[u8]> {
         Ok(reply)
     }

@@ -4,12 +4,13 @@ mod framed;
 mod grpc;
 mod pipe;
 mod quic;
+mod rpc;
 mod tcp;
 mod tls;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 
@@ -17,6 +18,7 @@ use crate::worker::Job;
 
 static CONTENDERS: &[Contender] = &[
     Contender::new::<pipe::PipePeer>("tensorduct"),
+    Contender::new::<rpc::Rpc>("tensorduct rpc"),
     Contender::new::<framed::Framed<tcp::Tcp>>("tcp"),
     Contender::new::<framed::Framed<tls::Tls>>("rustls"),
     Contender::new::<grpc::Grpc>("tonic"),
@@ -24,9 +26,9 @@ static CONTENDERS: &[Contender] = &[
 ];
 
 /// A way to move messages. A value is the client's end of one connection.
-pub trait Peer: Sized + Send {
+pub trait Peer: Sized + Send + 'static {
     /// A received message, in whatever form costs the contender least.
-    type Reply: Send;
+    type Reply: Send + 'static;
 
     /// Listens, calls [`announce`](crate::worker::announce), and serves the job's pattern to one
     /// client. It need not return: the harness stops it.
@@ -40,9 +42,16 @@ pub trait Peer: Sized + Send {
     /// Sends `count` messages without waiting between them, then waits for the receipt.
     fn burst(
         &mut self,
-        payload: &Bytes,
-        count: usize,
-    ) -> impl Future<Output = Result<Self::Reply>> + Send;
+        _payload: &Bytes,
+        _count: usize,
+    ) -> impl Future<Output = Result<Self::Reply>> + Send {
+        async { bail!("this contender only echoes") }
+    }
+
+    /// Another caller on the same connection, if the contender can have several.
+    fn fork(&mut self) -> impl Future<Output = Result<Self>> + Send {
+        async { bail!("this contender has one caller for each connection") }
+    }
 
     fn bytes(reply: &Self::Reply) -> Result<&[u8]>;
 
@@ -57,7 +66,7 @@ pub struct Contender {
 }
 
 impl Contender {
-    const fn new<P: Peer + 'static>(name: &'static str) -> Self {
+    const fn new<P: Peer>(name: &'static str) -> Self {
         Self {
             name,
             serve: |job| Box::pin(async move { P::serve(&job).await }),

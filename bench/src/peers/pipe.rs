@@ -20,15 +20,13 @@ impl Peer for PipePeer {
     type Reply = Message;
 
     async fn serve(job: &Job) -> Result<()> {
-        ClusterKey::generate()?.save(job.scratch.join(KEY_FILE))?;
-        let endpoint = endpoint(job)?;
+        let endpoint = server_endpoint(job)?;
         let mut listener = endpoint.listen(job.address).await?;
         announce(listener.local_addr())?;
         let mut pipe = listener.accept().await?;
         let (mut count, mut total) = (0, 0);
         while let Some(message) = pipe.recv().await? {
             let reply = match job.workload.pattern {
-                Pattern::Echo => message,
                 Pattern::OneWay { messages } => {
                     count += 1;
                     total += Self::bytes(&message)?.len();
@@ -37,6 +35,7 @@ impl Peer for PipePeer {
                     }
                     Message::new().with_tensor(TENSOR, tensor(receipt(std::mem::take(&mut total)))?)
                 }
+                _ => message,
             };
             pipe.send(reply).await?;
         }
@@ -73,10 +72,16 @@ impl Peer for PipePeer {
     }
 }
 
-fn endpoint(job: &Job) -> Result<Endpoint> {
+/// Makes a throwaway key, and leaves it where the client will look.
+pub fn server_endpoint(job: &Job) -> Result<Endpoint> {
+    ClusterKey::generate()?.save(job.scratch.join(KEY_FILE))?;
+    endpoint(job)
+}
+
+pub fn endpoint(job: &Job) -> Result<Endpoint> {
     Ok(Endpoint::new(Credentials::from_key_file(job.scratch.join(KEY_FILE))?)?)
 }
 
-fn tensor(bytes: Bytes) -> Result<Tensor> {
+pub fn tensor(bytes: Bytes) -> Result<Tensor> {
     Ok(Tensor::from_bytes(DType::U8, &[bytes.len()], bytes)?)
 }

@@ -94,7 +94,7 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-fn echo(bytes: usize, millis: u64) -> Workload {
+pub fn echo(bytes: usize, millis: u64) -> Workload {
     let min_time = Duration::from_millis(millis);
     Workload { pattern: Pattern::Echo, bytes, min_rounds: 4, min_time }
 }

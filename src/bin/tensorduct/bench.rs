@@ -9,11 +9,13 @@ use rand::{RngExt, rngs::SmallRng};
 use serde_json::json;
 use tensorduct::{
     Address, DType, Endpoint, Error, ErrorKind, Message, Pipe, Result, Tensor, TensorMut,
+    rpc::Client,
 };
 
 use crate::{
     child::LocalServer,
     common::{Node, as_client, blocking, invalid, say},
+    echo::Echo,
 };
 
 /// Without `--rounds`, it goes on until it has done this many and taken this long.
@@ -43,6 +45,7 @@ pub(crate) struct Args {
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Via {
     Pipe,
+    Rpc,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -68,6 +71,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 let rounds =
                     time(&args, &tensor, async |tensor| echo(&mut pipe, tensor).await).await?;
                 pipe.close().await.map(|()| rounds)
+            }
+            Via::Rpc => {
+                // A round may take as long as the link needs. A dead server still ends it.
+                let client = Client::new(&endpoint, &address)?.with_timeout(Duration::MAX);
+                endpoint.ping(&address).await?;
+                time(&args, &tensor, async |tensor| Ok(client.call(Echo(tensor)).await?)).await
             }
         }
     });

@@ -1,7 +1,11 @@
 //! `tensorduct echo`.
 
 use futures::StreamExt;
-use tensorduct::{Listener, Result};
+use serde::{Deserialize, Serialize};
+use tensorduct::{
+    Error, Listener, Result, Tensor,
+    rpc::{Method, Router},
+};
 use tokio::task::JoinSet;
 
 use crate::common::{Node, Serving};
@@ -14,9 +18,21 @@ pub(crate) struct Args {
     node: Node,
 }
 
+/// The method that `bench --via rpc` calls.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Echo(pub(crate) Tensor);
+
+impl Method for Echo {
+    const NAME: &str = "echo";
+    type Reply = Tensor;
+    type Error = Error;
+}
+
 pub(crate) async fn run(args: Args) -> Result<()> {
     let endpoint = args.node.endpoint()?;
     let listener = endpoint.listen(&args.serving.listen).await?;
+    let router = Router::new(()).method(|_, Echo(tensor)| async { Ok(tensor) });
+    let _server = router.serve(&endpoint, listener.local_addr()).await?;
     let stop = args.serving.announce(listener.local_addr())?;
     let mut pipes = JoinSet::new();
     let result = tokio::select! {

@@ -1,0 +1,39 @@
+//! What a handler knows of its call.
+
+use std::{fmt, sync::Arc, time::Instant};
+
+use crate::Peer;
+
+/// The router's shared state, and who called with what deadline.
+pub struct Context<S> {
+    pub(super) state: Arc<S>,
+    pub(super) peer: Peer,
+    pub(super) deadline: Option<Instant>,
+}
+
+impl<S> Context<S> {
+    /// The state that was given to [`Router::new`](super::Router::new).
+    pub fn state(&self) -> &Arc<S> {
+        &self.state
+    }
+
+    /// The caller, with its authenticated identity.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// When the handler will be dropped. Only a streaming call can have no deadline.
+    /// [`Client::within`](super::Client::within) passes it on to nested calls.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+}
+
+impl<S> fmt::Debug for Context<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context")
+            .field("peer", &self.peer)
+            .field("deadline", &self.deadline)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,196 @@
+//! The life of one call at the server.
+
+use std::{any::Any, future::poll_fn, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+use rustc_hash::FxHashMap;
+use tokio::time::{Instant, timeout, timeout_at};
+use tower::ServiceExt;
+use tracing::{Instrument, Span, field::Empty};
+
+use super::{
+    Handlers, Request, Response,
+    admission::{Gauge, Share},
+    envelope::{self, Call, Shape},
+    layer::{Line, Route},
+};
+use crate::{
+    Error, ErrorKind, Pipe, RecvHalf, Result,
+    pipe::Watch,
+    sync::bounded,
+    text::list,
+    wire::{MAX_INLINE_BYTES, Reason},
+};
+
+pub(super) struct Dispatcher {
+    pub(super) routes: FxHashMap<&'static str, Arc<Route>>,
+    pub(super) handlers: Handlers,
+    pub(super) calls: Arc<Gauge>,
+    pub(super) bytes: Arc<Gauge>,
+    /// How long a new pipe may stay silent.
+    pub(super) patience: Duration,
+}
+
+/// A call that was admitted on its descriptor alone.
+struct Ticket {
+    route: Arc<Route>,
+    shape: Shape,
+    deadline: Option<Instant>,
+    body: usize,
+}
+
+/// Ends a call that has no answer, wherever its handler has moved its streams.
+struct Cut<'a> {
+    watch: &'a Watch,
+    line: &'a Line,
+    why: Option<(ErrorKind, &'static str)>,
+}
+
+impl Drop for Cut<'_> {
+    fn drop(&mut self) {
+        // A one-way call that has started has had its answer.
+        let answered = self.line.give_up() && self.line.one_way;
+        if let Some((kind, text)) = self.why.filter(|_| !answered) {
+            self.watch.abort(Reason::new(kind, text));
+        }
+    }
+}
+
+impl Dispatcher {
+    pub(super) async fn serve(self: Arc<Self>, pipe: Pipe) {
+        let watch = pipe.watch();
+        let (send, mut recv) = pipe.split();
+        let span = tracing::info_span!("rpc.serve", method = Empty, peer = %send.peer());
+        let (ticket, shares) = match self.admit(&mut recv, &span).await {
+            Ok(admitted) => admitted,
+            Err(error) => {
+                tracing::debug!(parent: &span, error = error.message(), "refused a call");
+                // The request was not taken, which tells the caller that it did not run.
+                return send.abort_with(Reason::from(&error));
+            }
+        };
+        let line = Line::new(send, ticket.shape == Shape::OneWay);
+        let mut cut = Cut {
+            watch: &watch,
+            line: &line,
+            why: Some((ErrorKind::Aborted, "the call was cancelled")),
+        };
+        let work = async {
+            tokio::select! {
+                biased;
+                () = self.answer(&ticket, shares, recv, &line) => true,
+                () = watch.abandoned(), if ticket.shape != Shape::OneWay => false,
+            }
+        };
+        let work = work.instrument(span);
+        let answered = match ticket.deadline {
+            Some(deadline) => timeout_at(deadline, work).await,
+            None => Ok(work.await),
+        };
+        match answered {
+            Ok(true) => cut.why = None,
+            Ok(false) => {}
+            Err(_) => cut.why = Some((ErrorKind::TimedOut, "the deadline passed")),
+        }
+    }
+
+    async fn admit(&self, recv: &mut RecvHalf, span: &Span) -> Result<(Ticket, [Share; 2])> {
+        let head = poll_fn(|cx| {
+            recv.poll_head(cx, |head| {
+                (head.descriptor.metadata().clone(), head.descriptor.memory())
+            })
+        });
+        let silent =
+            |_| Error::new(ErrorKind::TimedOut, format!("no call came within {:?}", self.patience));
+        let head = timeout(self.patience, head).await.map_err(silent)??;
+        let (metadata, size) = head.ok_or_else(|| Error::protocol("the pipe holds no call"))?;
+        let call = Call::decode(&metadata)?;
+        span.record("method", &*crate::error::printable(call.method));
+        let Some(route) = self.routes.get(call.method) else {
+            let mut known: Vec<_> = self.routes.keys().collect();
+            known.sort_unstable();
+            let text =
+                format!("the server has no method {:?}; it has {}", call.method, list(known));
+            return Err(Error::new(ErrorKind::NotFound, text));
+        };
+        if route.streaming != (call.shape == Shape::Streaming) {
+            let is = if route.streaming { "is" } else { "is not" };
+            return Err(Error::invalid(format!("at the server this {is} a streaming method")));
+        }
+        if call.remaining == Some(Duration::ZERO) {
+            return Err(Error::new(ErrorKind::TimedOut, "the deadline had passed"));
+        }
+        let ticket = Ticket {
+            route: route.clone(),
+            shape: call.shape,
+            deadline: call.remaining.map(|remaining| Instant::now() + bounded(remaining)),
+            body: call.len(),
+        };
+        Ok((ticket, [self.calls.take(1)?, self.bytes.take(size)?]))
+    }
+
+    async fn answer(&self, ticket: &Ticket, shares: [Share; 2], mut recv: RecvHalf, line: &Line) {
+        let run = async {
+            let message =
+                recv.recv().await?.ok_or_else(|| Error::protocol("the pipe holds no call"))?;
+            let request = Request {
+                route: ticket.route.clone(),
+                peer: recv.peer().clone(),
+                deadline: ticket.deadline.map(Instant::into_std),
+                message,
+                body: ticket.body,
+                inputs: ticket.route.streaming.then(|| (recv, self.bytes.clone())),
+                line: line.clone(),
+            };
+            self.run(request).await
+        };
+        let result = AssertUnwindSafe(run)
+            .catch_unwind()
+            .await
+            .unwrap_or_else(|panic| Err(panicked(&*panic)));
+        let started = line.give_up();
+        if let Err(error) = &result {
+            tracing::debug!(%error, started, "the call failed");
+        }
+        if started && ticket.shape == Shape::OneWay {
+            if !result.as_ref().is_ok_and(Response::is_ok) {
+                tracing::warn!("a one-way call failed");
+            }
+            return;
+        }
+
+        let reply =
+            result.map_or_else(|error| envelope::failure(&error, started), |reply| reply.message);
+        let size = reply.descriptor().byte_len();
+        let _unsent = (size > MAX_INLINE_BYTES).then(|| self.bytes.force(size));
+        // Before the caller can know that the call is over, and make its next.
+        drop(shares);
+        match line.end(reply).await {
+            // A reply can be over the caller's limits. Any other error ends this one too.
+            Err(error) => drop(
+                line.end(envelope::failure(&error.context("cannot send the reply"), started)).await,
+            ),
+            Ok(()) if size > MAX_INLINE_BYTES => drop(line.send.lock().await.flush().await),
+            Ok(()) => {}
+        }
+    }
+
+    async fn run(&self, request: Request) -> Result<Response> {
+        if self.handlers.0.is_none() {
+            return request.run().await;
+        }
+        let layered: futures::future::BoxFuture<'_, _> =
+            Box::pin(self.handlers.clone().oneshot(request));
+        layered.await.map_err(|error| match error.downcast::<Error>() {
+            Ok(ours) => *ours,
+            Err(other) => Error::new(ErrorKind::Refused, other),
+        })
+    }
+}
+
+/// The panic's text stays in the server's log, since it may hold what a caller should not see.
+fn panicked(panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+    tracing::error!(panic = text, "a handler panicked");
+    Error::new(ErrorKind::Aborted, "the handler panicked")
+}

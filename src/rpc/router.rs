@@ -1,0 +1,187 @@
+//! Building a server from handlers, layers and limits.
+
+use std::{fmt, sync::Arc};
+
+use rustc_hash::FxHashMap;
+use tower::{BoxError, Layer, Service, ServiceExt, util::BoxCloneSyncService};
+
+use super::{
+    Context, Handlers, Inputs, Method, Outputs, Payload, Request, Response, SERVICE, Server,
+    StreamingMethod, admission::Gauge, body, dispatch::Dispatcher, envelope, layer::Route,
+};
+use crate::{Endpoint, Error, ErrorKind, Message, Result, ToAddress};
+
+/// The methods of a server, their shared state, and its limits. The [module](super) has an example.
+#[must_use]
+pub struct Router<S> {
+    state: Arc<S>,
+    routes: Vec<Route>,
+    handlers: Handlers,
+    max_calls: u64,
+    max_bytes: u64,
+}
+
+impl<S: Send + Sync + 'static> Router<S> {
+    /// A router with no methods, whose handlers share `state`.
+    pub fn new(state: S) -> Self {
+        Self {
+            state: Arc::new(state),
+            routes: Vec::new(),
+            handlers: Handlers(None),
+            max_calls: 4096,
+            max_bytes: 4 << 30,
+        }
+    }
+
+    /// Handles the method `M`, both for [`call`](super::Client::call) and for
+    /// [`notify`](super::Client::notify).
+    ///
+    /// Each call is a task of its own. It is dropped at its deadline, or when its caller drops
+    /// the call or dies.
+    pub fn method<M, F>(self, handler: impl Fn(Context<S>, M) -> F + Send + Sync + 'static) -> Self
+    where
+        M: Method,
+        F: Future<Output = Result<M::Reply, M::Error>> + Send + 'static,
+    {
+        self.route(
+            M::NAME,
+            false,
+            move |context, request, _| handler(context, request),
+            |reply| envelope::value(&reply),
+        )
+    }
+
+    /// Handles the streaming method `M`. The stream ends when the handler returns.
+    pub fn streaming<M, F>(
+        self,
+        handler: impl Fn(Context<S>, M, Inputs<M::Input>, Outputs<M::Output>) -> F
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self
+    where
+        M: StreamingMethod,
+        F: Future<Output = Result<(), M::Error>> + Send + 'static,
+    {
+        let run = move |context, method, request: &mut Request| {
+            let (half, bytes) = request.inputs.take().expect("a streaming call has inputs");
+            handler(
+                context,
+                method,
+                Inputs::new(half, bytes),
+                Outputs::new(request.line.send.clone()),
+            )
+        };
+        self.route(M::NAME, true, run, |()| Ok(envelope::done()))
+    }
+
+    /// Wraps every method, and the layers added so far, in a tower layer.
+    ///
+    /// A layer's error reaches the caller, who is told whether the handler had started. Return an
+    /// [`Error`] to choose its kind.
+    ///
+    /// ```
+    /// # use tensorduct::rpc::Router;
+    /// let router = Router::new(()).layer(tower::limit::ConcurrencyLimitLayer::new(8));
+    /// ```
+    pub fn layer<L>(mut self, layer: L) -> Self
+    where
+        L: Layer<Handlers>,
+        L::Service: Service<Request, Response = Response> + Clone + Send + Sync + 'static,
+        <L::Service as Service<Request>>::Error: Into<BoxError>,
+        <L::Service as Service<Request>>::Future: Send + 'static,
+    {
+        let layered = layer.layer(self.handlers).map_err(Into::into);
+        self.handlers = Handlers(Some(BoxCloneSyncService::new(layered)));
+        self
+    }
+
+    /// Sets how many calls may be in flight; more are refused with [`ErrorKind::Overloaded`].
+    /// The default, 4,096, is more than one client can have open, so one alone is only slowed.
+    pub fn max_calls(mut self, count: usize) -> Self {
+        self.max_calls = count as u64;
+        self
+    }
+
+    /// Sets how many bytes of requests, stream inputs and unsent replies may be in flight. A call
+    /// that would pass it is refused at its descriptor. The default is 4 GiB.
+    pub fn max_bytes(mut self, bytes: u64) -> Self {
+        self.max_bytes = bytes;
+        self
+    }
+
+    /// Starts to serve on `address`, which other services of `endpoint` may share. Handlers run
+    /// on the current runtime.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future binds nothing.
+    pub async fn serve(self, endpoint: &Endpoint, address: impl ToAddress) -> Result<Server> {
+        self.serve_as(endpoint, address, SERVICE).await
+    }
+
+    /// As [`serve`](Self::serve), under a name of its own, so that routers can share a port.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future binds nothing.
+    pub async fn serve_as(
+        self,
+        endpoint: &Endpoint,
+        address: impl ToAddress,
+        service: &str,
+    ) -> Result<Server> {
+        let mut routes = FxHashMap::default();
+        for route in self.routes {
+            envelope::check_name(route.name)?;
+            if let Some(twin) = routes.insert(route.name, Arc::new(route)) {
+                let text = format!("two methods are named {:?}", twin.name);
+                return Err(Error::new(ErrorKind::AlreadyExists, text));
+            }
+        }
+        let dispatcher = Dispatcher {
+            routes,
+            handlers: self.handlers,
+            calls: Gauge::new(self.max_calls, "calls"),
+            bytes: Gauge::new(self.max_bytes, "bytes"),
+            patience: endpoint.config().liveness_timeout,
+        };
+        Ok(Server::start(endpoint.listen_service(address, service).await?, dispatcher))
+    }
+
+    fn route<M: Payload, T: 'static, E: Payload, F>(
+        mut self,
+        name: &'static str,
+        streaming: bool,
+        handler: impl Fn(Context<S>, M, &mut Request) -> F + Send + Sync + 'static,
+        encode: fn(T) -> Result<Message>,
+    ) -> Self
+    where
+        F: Future<Output = Result<T, E>> + Send + 'static,
+    {
+        let (handler, state) = (Arc::new(handler), self.state.clone());
+        let run = move |mut request: Request| -> futures::future::BoxFuture<'static, _> {
+            let (handler, state) = (handler.clone(), state.clone());
+            Box::pin(async move {
+                let method = body::decode(std::mem::take(&mut request.message), request.body)?;
+                let context =
+                    Context { state, peer: request.peer.clone(), deadline: request.deadline };
+                request.line.start().await?;
+                Ok(match handler(context, method, &mut request).await {
+                    Ok(reply) => Response { message: encode(reply)?, ok: true },
+                    Err(error) => {
+                        Response { message: envelope::application_error(&error)?, ok: false }
+                    }
+                })
+            })
+        };
+        self.routes.push(Route { name, streaming, run: Box::new(run) });
+        self
+    }
+}
+
+impl<S> fmt::Debug for Router<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Router").field("methods", &self.routes).finish_non_exhaustive()
+    }
+}

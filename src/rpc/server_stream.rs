@@ -1,0 +1,114 @@
+//! A handler's two ends of a streaming call.
+
+use std::{
+    fmt,
+    future::poll_fn,
+    marker::PhantomData,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use futures::Stream;
+use tokio::sync::Mutex;
+
+use super::{
+    Payload,
+    admission::{Gauge, Share},
+    envelope,
+};
+use crate::{Error, RecvHalf, Result, SendHalf};
+
+/// What the caller of a streaming method sends, also as a [`Stream`] that ends after an error.
+/// [`StreamingMethod`](super::StreamingMethod) has an example.
+pub struct Inputs<T> {
+    half: RecvHalf,
+    bytes: Arc<Gauge>,
+    /// Counts the input that is arriving, or that the handler got last.
+    share: Option<Share>,
+    arriving: bool,
+    failed: bool,
+    item: PhantomData<fn() -> T>,
+}
+
+/// Sends a streaming method's outputs. The stream ends when the handler returns.
+pub struct Outputs<T> {
+    half: Arc<Mutex<SendHalf>>,
+    item: PhantomData<fn(T)>,
+}
+
+impl<T: Payload> Inputs<T> {
+    pub(super) fn new(half: RecvHalf, bytes: Arc<Gauge>) -> Self {
+        Self { half, bytes, share: None, arriving: false, failed: false, item: PhantomData }
+    }
+
+    /// Waits for the next input. `None` means that the caller has finished.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses nothing.
+    pub async fn recv(&mut self) -> Result<Option<T>> {
+        poll_fn(|cx| self.poll_input(cx)).await
+    }
+
+    fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<T>>> {
+        ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
+        if !self.arriving {
+            self.share = None;
+            let size = ready!(self.half.poll_head(cx, |head| head.descriptor.memory()))?;
+            self.share = Some(self.bytes.take(size.unwrap_or(0))?);
+            self.arriving = true;
+        }
+        let message = ready!(self.half.poll_recv(cx, false));
+        self.arriving = false;
+        let Some(message) = message? else { return Poll::Ready(Ok(None)) };
+        Poll::Ready(match envelope::open::<T, ()>(message) {
+            Ok(Some(input)) => Ok(Some(input)),
+            Err(super::CallError::Unknown(error)) => Err(error),
+            _ => Err(Error::protocol("the caller sent something other than an input")),
+        })
+    }
+}
+
+impl<T: Payload> Stream for Inputs<T> {
+    type Item = Result<T>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.get_mut();
+        if this.failed {
+            return Poll::Ready(None);
+        }
+        let input = ready!(this.poll_input(cx));
+        this.failed = input.is_err();
+        Poll::Ready(input.transpose())
+    }
+}
+
+impl<T: Payload> Outputs<T> {
+    pub(super) fn new(half: Arc<Mutex<SendHalf>>) -> Self {
+        Self { half, item: PhantomData }
+    }
+
+    /// Queues `output`, waiting while the caller is too far behind.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped before it is done, none of the output is sent.
+    pub async fn send(&self, output: T) -> Result<()> {
+        let message = envelope::value(&output)?;
+        drop(output);
+        self.half.lock().await.send(message).await
+    }
+}
+
+impl<T> fmt::Debug for Inputs<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Inputs").field(&self.half).finish()
+    }
+}
+
+impl<T> fmt::Debug for Outputs<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outputs").finish_non_exhaustive()
+    }
+}
