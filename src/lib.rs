@@ -20,7 +20,7 @@ pub use bytes;
 pub use half;
 pub use ndarray;
 
-pub use cluster::{Address, ToAddress};
+pub use cluster::{Address, Hosts, Rank, ToAddress};
 pub use error::{Error, ErrorKind, Result};
 pub use pipe::{Config, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf, Stats};
 #[cfg(feature = "safetensors")]

@@ -1,6 +1,7 @@
 //! The properties that the fuzz targets assert, so that `cargo test` can replay their seeds.
 //! Outside the compatibility promise.
 
+mod hosts;
 mod rpc;
 mod wire;
 
@@ -14,6 +15,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("chunking", wire::chunking),
     ("reassembly", wire::reassembly),
     ("rpc_call", rpc::call),
+    ("host_file", hosts::host_file),
 ];
 
 /// Runs the target called `name`.

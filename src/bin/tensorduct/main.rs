@@ -4,6 +4,7 @@ mod bench;
 mod child;
 mod common;
 mod echo;
+mod hosts;
 mod keygen;
 mod ping;
 mod transfer;
@@ -39,6 +40,8 @@ enum Command {
     Recv(transfer::RecvArgs),
     /// Check the way to a server
     Ping(ping::Args),
+    /// Show how a host file is read
+    Hosts(hosts::Args),
 }
 
 fn main() -> ExitCode {
@@ -71,6 +74,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Send(args) => transfer::send(args).await,
             Command::Recv(args) => transfer::recv(args).await,
             Command::Ping(args) => ping::run(args).await,
+            Command::Hosts(args) => hosts::run(&args),
         }
     });
     // A last write to a file may finish, but a name lookup that hangs does not hold up the exit.
