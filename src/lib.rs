@@ -9,6 +9,8 @@ mod pipe;
 pub mod queue;
 #[cfg(feature = "rpc")]
 pub mod rpc;
+#[cfg(feature = "shm")]
+mod shm;
 mod sync;
 mod tensor;
 mod text;
@@ -23,6 +25,8 @@ pub use ndarray;
 pub use cluster::{Address, Hosts, Rank, ToAddress};
 pub use error::{Error, ErrorKind, Result};
 pub use pipe::{Config, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf, Stats};
+#[cfg(feature = "shm")]
+pub use shm::SharedTensor;
 #[cfg(feature = "safetensors")]
 pub use tensor::safetensors;
 pub use tensor::{DType, Element, F8E4M3, F8E5M2, Released, Tensor, TensorMut, TensorSpec};

@@ -12,6 +12,8 @@ mod element;
 mod maps;
 mod mutable;
 mod released;
+#[cfg(feature = "shm")]
+mod rows;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 mod shared;
