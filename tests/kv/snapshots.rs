@@ -1,0 +1,105 @@
+//! Saving and restoring, and saves that fail.
+
+use std::{
+    fs,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
+
+use super::{rules::Reference, *};
+
+fn saving_to(directory: impl AsRef<Path>) -> ServerConfig {
+    ServerConfig::new(2).snapshot_directory(directory.as_ref())
+}
+
+#[tokio::test(start_paused = true)]
+async fn training_goes_on_from_a_snapshot_on_any_number_of_servers() {
+    let (directory, reference) = (tempfile::tempdir().unwrap(), Reference::load());
+    let rig = Rig::with(&Cluster::simulated(1, 0.0), 3, |_| saving_to(&directory)).await;
+    let kv = rig.client(0).await;
+    reference.check(&reference.create(&kv, false).await, 0..3).await;
+    kv.save("half").await.unwrap();
+    for servers in [1, 2, 3, 5] {
+        let rig = Rig::with(&Cluster::simulated(1, 0.0), servers, |_| saving_to(&directory)).await;
+        let tables = rig.client(0).await.restore("half").await.unwrap();
+        assert!(tables.iter().all(|table| table.shards().len() == usize::from(servers)));
+        reference.check(&tables, 3..6).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_snapshot_is_plain_safetensors_and_a_damaged_one_changes_no_table() {
+    let directory = tempfile::tempdir().unwrap();
+    let rig = Rig::with(&Cluster::simulated(1, 0.0), 2, |_| saving_to(&directory)).await;
+    let (kv, root) = (rig.client(0).await, directory.path().join("s"));
+    let table = kv.create(column("t", 2)).await.unwrap();
+    table.push(&[0, 1], &floats(&[1.0, 2.0])).await.unwrap();
+    kv.save("s").await.unwrap();
+    let manifest: serde_json::Value =
+        serde_json::from_slice(&fs::read(root.join("manifest.json")).unwrap()).unwrap();
+    let file = root.join(manifest["tables"][0]["shards"][1]["file"].as_str().unwrap());
+    let bytes = fs::read(&file).unwrap();
+    let saved = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    assert_eq!(saved.tensor("values").unwrap().data(), 2.0f32.to_le_bytes());
+
+    apply(&table, &[0, 1], &[10.0; 2]).await.unwrap();
+    fs::write(&file, &bytes[..bytes.len() - 1]).unwrap();
+    fails(kv.restore("s").await, ErrorKind::InvalidInput, &["server 1", "safetensors"]);
+    fails(kv.restore("other").await, ErrorKind::NotFound, &["other"]);
+    fails(kv.save("../s").await, ErrorKind::InvalidInput, &["../s"]);
+    assert_eq!(all(&table).await, [11.0, 12.0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_save_that_cannot_write_leaves_the_last_snapshot() {
+    let directory = tempfile::tempdir().unwrap();
+    let own = |id: u8| directory.path().join(id.to_string());
+    let rig = Rig::with(&Cluster::simulated(1, 0.0), 2, |id| saving_to(own(id))).await;
+    let kv = rig.client(0).await;
+    let table = kv.create(column("t", 2).init(Init::Constant(1.0))).await.unwrap();
+    kv.save("s").await.unwrap();
+    apply(&table, &[0, 1], &[1.0; 2]).await.unwrap();
+    // Server 0 picks the version, and does not see this.
+    fs::create_dir_all(own(1).join("s/2/table0-rows1-2.safetensors")).unwrap();
+    let error = kv.save("s").await.unwrap_err();
+    assert!(error.rank() == Some(1) && error.to_string().contains("table0-rows1-2"), "{error}");
+
+    let restored = kv.restore("s").await.unwrap().remove(0);
+    assert_eq!(all(&restored).await, [1.0; 2]);
+    fails(table.pull(&[0]).await, ErrorKind::NotFound, &["open it again"]);
+
+    apply(&restored, &[0, 1], &[2.0; 2]).await.unwrap();
+    kv.save("s").await.unwrap();
+    assert_eq!(all(&kv.restore("s").await.unwrap()[0]).await, [3.0; 2]);
+    assert!(!own(0).join("s/1").exists() && !own(1).join("s/1").exists());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_dies_during_a_save_leaves_the_last_snapshot() {
+    let (directory, cluster) = (tempfile::tempdir().unwrap(), Cluster::simulated(1, 0.0));
+    let armed = Arc::new(AtomicBool::new(false));
+    let config = |id| {
+        let (cluster, armed) = (cluster.clone(), armed.clone());
+        // The hook runs just as the server is asked to write its files.
+        saving_to(&directory).authorize(move |_, access, _| {
+            if id == 1 && access == Access::Admin && armed.swap(false, SeqCst) {
+                cluster.set_dark(2, true);
+            }
+            true
+        })
+    };
+    let mut rig = Rig::with(&cluster, 2, config).await;
+    let kv = rig.client(0).await;
+    let table = kv.create(column("t", 2).init(Init::Constant(1.0))).await.unwrap();
+    kv.save("s").await.unwrap();
+    apply(&table, &[0, 1], &[1.0; 2]).await.unwrap();
+    armed.store(true, SeqCst);
+    let saved = tokio::time::timeout(ms(120_000), kv.save("s")).await.expect("the save hangs");
+    assert_eq!(saved.unwrap_err().rank(), Some(1));
+
+    rig.restart(1, saving_to(&directory)).await;
+    assert_eq!(all(&rig.client(1).await.restore("s").await.unwrap()[0]).await, [1.0; 2]);
+}
