@@ -1,10 +1,14 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(feature = "kv")]
+mod barrier;
 mod cluster;
 mod error;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+#[cfg(feature = "kv")]
+pub mod kv;
 mod pipe;
 pub mod queue;
 #[cfg(feature = "rpc")]

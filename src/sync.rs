@@ -32,3 +32,11 @@ impl Waiter {
 pub(crate) fn bounded(timeout: Duration) -> Duration {
     timeout.min(Duration::from_secs(30 * 365 * 24 * 3600))
 }
+
+/// Does `work` on a thread for blocking. Once this is polled, the work runs to its end.
+#[cfg(feature = "kv")]
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> crate::Result<T> + Send + 'static,
+) -> crate::Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+}

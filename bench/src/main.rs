@@ -37,6 +37,8 @@ enum Command {
     Pipes(Options),
     /// Calls, against tonic
     Rpc(Options),
+    /// The KV store, against DGL's
+    Kv(suites::dgl::Options),
     #[command(hide = true)]
     Server { job: String },
     #[command(hide = true)]
@@ -73,6 +75,7 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Pipes(options) => run_suite(suites::pipes::cases(), &options),
         Command::Rpc(options) => run_suite(suites::rpc::cases(), &options),
+        Command::Kv(options) => suites::dgl::kv(&options),
         Command::Server { job } => worker::server(serde_json::from_str(&job)?),
         Command::Client { job } => worker::client(serde_json::from_str(&job)?),
     }

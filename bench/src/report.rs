@@ -123,7 +123,7 @@ fn rate(row: &Row, seconds: f64) -> f64 {
     row.entry.workload.bytes_per_round() as f64 / seconds
 }
 
-fn median(mut values: Vec<f64>) -> Option<f64> {
+pub fn median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
     let last = values.len().checked_sub(1)?;
     Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
@@ -135,7 +135,7 @@ fn p99(mut values: Vec<f64>) -> Option<f64> {
 }
 
 /// Padded, so that it reads as well in a terminal as rendered.
-fn table<const N: usize>(headings: [&str; N], rows: &[[String; N]]) -> String {
+pub fn table<const N: usize>(headings: [&str; N], rows: &[[String; N]]) -> String {
     let headings = headings.map(String::from);
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().chain([&headings]).map(|row| row[column].chars().count()).fold(3, usize::max)

@@ -20,7 +20,7 @@ const GRACE: Duration = Duration::from_secs(60);
 
 /// Makes glibc keep freed memory, for every contender. Otherwise each large buffer is mapped
 /// afresh, and page faults cut tonic to a quarter of its best.
-const ALLOCATOR: &str =
+pub const ALLOCATOR: &str =
     "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000:glibc.malloc.arena_max=1";
 
 /// An entry's outcome in every repeat, or its first failure.

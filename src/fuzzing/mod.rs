@@ -2,6 +2,7 @@
 //! Outside the compatibility promise.
 
 mod hosts;
+mod kv;
 mod rpc;
 mod wire;
 
@@ -16,6 +17,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("reassembly", wire::reassembly),
     ("rpc_call", rpc::call),
     ("host_file", hosts::host_file),
+    ("kv_request", kv::request),
 ];
 
 /// Runs the target called `name`.

@@ -213,6 +213,10 @@ impl RecvHalf {
         self.0.with(|pipe, _| pipe.outbound.told && pipe.outbound.receipted() == 0)
     }
 
+    pub(crate) fn watch(&self) -> super::Watch {
+        self.0.watch()
+    }
+
     /// Asks the sender to keep at most `bytes` ahead of this reader.
     pub(crate) fn set_window(&mut self, bytes: u64) {
         self.0.with(|pipe, _| pipe.inbound.prefer(Some(bytes), false, &mut pipe.out));

@@ -140,8 +140,7 @@ impl Pipe {
 
     /// A view of this pipe that outlives its halves.
     pub(crate) fn watch(&self) -> Watch {
-        let Handle { session, id, .. } = &self.send.0;
-        Watch { session: session.clone(), id: *id }
+        self.recv.watch()
     }
 
     /// See [`RecvHalf::was_turned_away`].
@@ -214,6 +213,10 @@ impl Handle {
             change(pipe, common);
             pipe.handles -= 1;
         });
+    }
+
+    pub(super) fn watch(&self) -> Watch {
+        Watch { session: self.session.clone(), id: self.id }
     }
 
     pub(super) fn blame(&self, error: Error) -> Error {

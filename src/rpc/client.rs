@@ -161,7 +161,9 @@ impl Client {
                         return envelope::open(reply);
                     }
                     Ok(None) => {
-                        return Err(CallError::Unknown(Error::protocol("the server sent no reply")));
+                        return Err(CallError::Unknown(Error::protocol(
+                            "the server sent no reply",
+                        )));
                     }
                     Err(error) => error,
                 };

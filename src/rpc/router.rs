@@ -24,8 +24,12 @@ pub struct Router<S> {
 impl<S: Send + Sync + 'static> Router<S> {
     /// A router with no methods, whose handlers share `state`.
     pub fn new(state: S) -> Self {
+        Self::sharing(Arc::new(state))
+    }
+
+    pub(crate) fn sharing(state: Arc<S>) -> Self {
         Self {
-            state: Arc::new(state),
+            state,
             routes: Vec::new(),
             handlers: Handlers(None),
             max_calls: 4096,

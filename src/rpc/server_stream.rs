@@ -51,6 +51,11 @@ impl<T: Payload> Inputs<T> {
         poll_fn(|cx| self.poll_input(cx)).await
     }
 
+    #[cfg(feature = "kv")]
+    pub(crate) fn watch(&self) -> crate::pipe::Watch {
+        self.half.watch()
+    }
+
     fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<T>>> {
         ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
         if !self.arriving {

@@ -43,6 +43,18 @@ impl TensorMut {
         Ok(Self { buffer: Buffer::new(spec.byte_len(), true)?, spec, offset: 0 })
     }
 
+    /// For memory that this crate allocated, which is always the host's.
+    #[cfg(feature = "kv")]
+    #[inline]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.buffer.bytes()[self.offset..][..self.spec.byte_len()]
+    }
+
+    #[inline]
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer.bytes_mut()[self.offset..][..self.spec.byte_len()]
+    }
+
     /// Gives `elements` a shape, without copying them.
     pub fn from_vec<T: Element>(shape: &[usize], elements: Vec<T>) -> Result<Self> {
         let spec = TensorSpec::new(T::DTYPE, shape)?;
@@ -57,7 +69,7 @@ impl TensorMut {
 
     /// Borrows the data. Any bytes may be written, whatever the dtype.
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
-        Ok(&mut self.buffer.bytes_mut()[self.offset..][..self.spec.byte_len()])
+        Ok(self.bytes_mut())
     }
 
     /// Borrows the elements in row-major order. Fails as [`Tensor::as_slice`] does.

@@ -3,9 +3,14 @@
 
 #[path = "../common/mod.rs"]
 pub mod common;
+#[cfg(feature = "cli")]
+#[path = "../process/mod.rs"]
+pub mod process;
 
 mod access;
 mod barriers;
+#[cfg(feature = "cli")]
+mod commands;
 mod faults;
 mod model;
 mod processes;

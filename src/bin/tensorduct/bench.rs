@@ -62,7 +62,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             (server.credentials.clone(), server.address.clone(), Some(server))
         }
     };
-    let tensor = random(args.bytes / 4)?;
+    let tensor = random(&[args.bytes / 4])?;
     let endpoint = Endpoint::with_config(credentials, args.node.config())?;
     let rounds = as_client(&endpoint, async {
         match args.via {
@@ -136,9 +136,9 @@ fn report(args: &Args, mut rounds: Vec<f64>) -> Result<()> {
     say(format!("throughput: {:.1} MB/s ({:.1} MB/s in the first round)", rate(p50), rate(first)))
 }
 
-fn random(len: usize) -> Result<Tensor> {
+pub(crate) fn random(shape: &[usize]) -> Result<Tensor> {
     let (mut tensor, mut rng) =
-        (TensorMut::zeros(DType::F32, &[len])?, rand::make_rng::<SmallRng>());
+        (TensorMut::zeros(DType::F32, shape)?, rand::make_rng::<SmallRng>());
     tensor.as_mut_slice::<f32>()?.fill_with(|| rng.random_range(-1.0..1.0));
     Ok(tensor.freeze())
 }

@@ -14,10 +14,18 @@ use crate::common::Node;
 pub(crate) struct LocalServer {
     pub(crate) address: Address,
     pub(crate) credentials: Credentials,
-    _child: Child,
+    child: Child,
 }
 
 impl LocalServer {
+    /// The most bytes that it has had resident, where the system tells.
+    pub(crate) fn peak_memory(&self) -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()?)).ok()?;
+        let kib =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
+        Some(kib.trim().parse::<u64>().ok()? * 1024)
+    }
+
     pub(crate) async fn start(command: &[&str], node: &Node) -> Result<Self> {
         let (directory, key) = (tempfile::tempdir()?, ClusterKey::generate()?);
         let path = directory.path().join("cluster.key");
@@ -38,10 +46,6 @@ impl LocalServer {
         let address = line.trim_end().strip_prefix("listening on ");
         let address =
             address.ok_or_else(|| Error::new(ErrorKind::Io, "the local server did not start"))?;
-        Ok(Self {
-            address: address.parse()?,
-            credentials: Credentials::from_key(key),
-            _child: child,
-        })
+        Ok(Self { address: address.parse()?, credentials: Credentials::from_key(key), child })
     }
 }

@@ -6,6 +6,8 @@ mod common;
 mod echo;
 mod hosts;
 mod keygen;
+mod kv;
+mod kv_bench;
 mod ping;
 mod transfer;
 
@@ -42,6 +44,9 @@ enum Command {
     Ping(ping::Args),
     /// Show how a host file is read
     Hosts(hosts::Args),
+    /// Run or manage a KV store
+    #[command(subcommand)]
+    Kv(kv::Command),
 }
 
 fn main() -> ExitCode {
@@ -74,6 +79,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Send(args) => transfer::send(args).await,
             Command::Recv(args) => transfer::recv(args).await,
             Command::Ping(args) => ping::run(args).await,
+            Command::Kv(command) => kv::run(command).await,
             Command::Hosts(args) => hosts::run(&args),
         }
     });

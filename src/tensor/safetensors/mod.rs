@@ -23,6 +23,9 @@ mod reader;
 mod staged;
 mod writer;
 
+#[cfg(feature = "kv")]
+pub(crate) use staged::{Staged, sync_directory};
+
 use std::{collections::BTreeMap, fs, path::Path};
 
 pub use header::{Entry, Header};

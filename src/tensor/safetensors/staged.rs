@@ -7,13 +7,13 @@ use tempfile::{Builder, TempPath};
 /// A file in the directory of its target. On Linux it has no name at all, where the file system
 /// allows, so that even a killed process leaves nothing behind. Otherwise it is hidden.
 #[derive(Debug)]
-pub(super) struct Staged {
-    pub(super) file: File,
+pub(crate) struct Staged {
+    pub(crate) file: File,
     name: Option<TempPath>,
 }
 
 impl Staged {
-    pub(super) fn create(target: &Path) -> io::Result<Self> {
+    pub(crate) fn create(target: &Path) -> io::Result<Self> {
         #[cfg(target_os = "linux")]
         if let Some(file) = unnamed::create(directory(target)) {
             return Ok(Self { file, name: None });
@@ -27,7 +27,7 @@ impl Staged {
     }
 
     /// Puts the file and its name on disk, replacing whatever is at `target`.
-    pub(super) fn persist(self, target: &Path) -> io::Result<()> {
+    pub(crate) fn persist(self, target: &Path) -> io::Result<()> {
         self.file.sync_all()?;
         let name = self.name;
         // A link cannot replace a file, so it takes a hidden name first.

@@ -1,0 +1,63 @@
+"""Baseline: DGL's NeighborSampler on one thread (DGL 1.1.3).
+
+The graph has 1M nodes and 20M uniformly random edges, with i64 ids. Batches have
+1,024 distinct seeds; sampling is of in-edges, without replacement. The clock
+covers sampling and block construction, not the CSC build or feature gathering.
+Fan-outs are in DGL's order, input layer first: with 15,10,5 the seeds draw 5
+neighbours and the outermost hop draws 15. Prints one JSON line.
+
+Usage: timeout 300 python dgl_sampler.py [--fanouts 15,10,5] [--batches 40] [--repeats 5]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import time
+
+os.environ.update(DGLBACKEND="pytorch", OMP_NUM_THREADS="1")
+
+import dgl
+import torch
+
+NODES, EDGES, BATCH = 1_000_000, 20_000_000, 1_024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--fanouts", default="15,10,5", help="input layer first")
+    parser.add_argument("--batches", type=int, default=40, help="batches in one repeat")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    dgl.seed(0)
+    src, dst = torch.randint(NODES, (2, EDGES))
+    graph = dgl.graph((src, dst), num_nodes=NODES).formats("csc")
+    sampler = dgl.dataloading.NeighborSampler([int(f) for f in args.fanouts.split(",")])
+    for seeds in torch.randperm(NODES).split(BATCH)[:3]:
+        sampler.sample_blocks(graph, seeds)
+
+    batch_rates, edge_rates = [], []
+    for _ in range(args.repeats):
+        batches = torch.randperm(NODES).split(BATCH)[: args.batches]
+        edges, start = 0, time.perf_counter()
+        for seeds in batches:
+            inputs, _, blocks = sampler.sample_blocks(graph, seeds)
+            edges += sum(block.num_edges() for block in blocks)
+        elapsed = time.perf_counter() - start
+        batch_rates.append(round(len(batches) / elapsed, 1))
+        edge_rates.append(round(edges / elapsed))
+    result = dict(
+        fanouts=args.fanouts,
+        batches_per_s=statistics.median(batch_rates),
+        min=min(batch_rates),
+        max=max(batch_rates),
+        edges_per_s=statistics.median(edge_rates),
+        last_batch_edges=[block.num_edges() for block in blocks],
+        last_batch_input_nodes=len(inputs),
+    )
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

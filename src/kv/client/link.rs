@@ -1,0 +1,404 @@
+//! A client's way to one server: its queue of pushes, and the task that sees them through.
+//!
+//! Steps are numbered and kept until they are answered. After a broken connection they go again,
+//! and the server skips those that it has applied.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::FutureExt;
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout_at},
+};
+
+use super::ack::{Outcome, Ticket};
+use crate::{
+    Error, ErrorKind, Result,
+    kv::protocol::{Addressed, Answer, ClientId, Push, Session, Step},
+    rpc::{self, CallError, CallReceiver, CallSender, Method},
+    sync::lock,
+};
+
+/// A step that breaks this many streams will break the next too.
+const MAX_BREAKS: u32 = 8;
+
+type Stream = (CallSender<Session>, CallReceiver<Session>);
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub(super) id: u32,
+    pub(super) rpc: rpc::Client,
+    client: ClientId,
+    rank: Option<u32>,
+    incarnation: u64,
+    queue: Mutex<Queue>,
+    /// Tells the task of a new step, or of the end.
+    work: Notify,
+    /// The number of the last step that has an outcome.
+    settled: watch::Sender<u64>,
+    /// The last step that was given up on, and why. The server may never see it.
+    abandoned: watch::Sender<Option<(u64, Error)>>,
+}
+
+#[derive(Debug, Default)]
+struct Queue {
+    /// The steps after the last that is settled.
+    steps: VecDeque<Pending>,
+    connected: bool,
+    closing: bool,
+    /// Why no step will ever be applied again.
+    dead: Option<Error>,
+}
+
+#[derive(Debug)]
+struct Pending {
+    push: Option<Push>,
+    ticket: Option<Arc<Ticket>>,
+    sent: bool,
+}
+
+impl Link {
+    /// Opens a session, trying until `deadline`. Returns the link and the work of its task.
+    pub(super) async fn connect(
+        id: u32,
+        rpc: rpc::Client,
+        (client, rank): (ClientId, Option<u32>),
+        deadline: Instant,
+        patience: Duration,
+    ) -> Result<(Arc<Self>, impl Future<Output = ()>)> {
+        let queue = Mutex::new(Queue { connected: true, ..Queue::default() });
+        let mut link = Self {
+            id,
+            rpc,
+            client,
+            rank,
+            incarnation: 0,
+            queue,
+            work: Notify::new(),
+            settled: watch::Sender::new(0),
+            abandoned: watch::Sender::new(None),
+        };
+        let (stream, incarnation, _) =
+            link.open(None, deadline).await.map_err(|error| link.blame(error))?;
+        link.incarnation = incarnation;
+        let link = Arc::new(link);
+        Ok((link.clone(), link.run(stream, patience)))
+    }
+
+    /// Queues a step. Without a push, it only proves that the session is up.
+    pub(super) fn enqueue(&self, push: Option<Push>, ticket: Option<Arc<Ticket>>) {
+        let mut queue = lock(&self.queue);
+        queue.steps.push_back(Pending { push, ticket, sent: false });
+        if let Some(error) = queue.dead.clone() {
+            self.give_up(&mut queue, &error, |_| true);
+        }
+        self.work.notify_one();
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        lock(&self.queue).connected
+    }
+
+    /// Resolves once every step that is queued now has an outcome.
+    pub(super) fn flush(&self) -> impl Future<Output = ()> + use<> {
+        let (last, mut settled) = (self.unsettled(), self.settled.subscribe());
+        async move { drop(settled.wait_for(|&settled| settled >= last).await) }
+    }
+
+    /// Lets the task leave once the queue is empty.
+    pub(super) fn close(&self) {
+        lock(&self.queue).closing = true;
+        self.work.notify_one();
+    }
+
+    /// `request`, to be handled after the steps that are queued now.
+    pub(super) fn address<T>(&self, request: T) -> Addressed<T> {
+        Addressed {
+            incarnation: self.incarnation,
+            client: self.client,
+            after: self.unsettled(),
+            request,
+        }
+    }
+
+    /// Makes a call that is handled after the steps that are queued now.
+    pub(super) async fn call<T>(
+        &self,
+        request: T,
+        timeout: Duration,
+    ) -> Result<<Addressed<T> as Method>::Reply>
+    where
+        Addressed<T>: Method<Error = Error>,
+    {
+        let (call, mut abandoned) = (self.address(request), self.abandoned.subscribe());
+        let after = call.after;
+        let stranded =
+            abandoned.wait_for(|last| last.as_ref().is_some_and(|(step, _)| *step >= after));
+        let stranded = stranded.map(|last| last.ok()?.clone());
+        tokio::select! {
+            biased;
+            reply = self.send(call, timeout) => reply,
+            Some((_, error)) = stranded, if after > 0 => Err(error),
+        }
+    }
+
+    pub(super) async fn send<M: Method<Error = Error>>(
+        &self,
+        call: M,
+        timeout: Duration,
+    ) -> Result<M::Reply> {
+        if let Some(error) = lock(&self.queue).dead.clone() {
+            return Err(self.blame(error));
+        }
+        self.rpc.with_timeout(timeout).call(call).await.map_err(|error| self.blame(error.into()))
+    }
+
+    pub(super) fn blame(&self, error: Error) -> Error {
+        // A barrier's error is about a member, and keeps that rank.
+        let rank = error.rank().or(Some(self.id));
+        error.with_peer(self.rpc.address()).with_rank("server", self.id).about_rank(rank)
+    }
+
+    /// The number of the last step, or 0 if all are settled.
+    fn unsettled(&self) -> u64 {
+        let queue = lock(&self.queue);
+        if queue.steps.is_empty() { 0 } else { *self.settled.borrow() + queue.steps.len() as u64 }
+    }
+
+    async fn run(self: Arc<Self>, stream: Stream, patience: Duration) {
+        let _ending = Ending(&self);
+        let mut stream = Some(stream);
+        // How many streams in a row have broken with this many steps settled.
+        let mut stuck = (0, 0);
+        loop {
+            let failure = match stream.take() {
+                Some(stream) => match self.drive(stream).await {
+                    Ok(()) => return,
+                    Err(CallError::Application(error)) if error.kind() != ErrorKind::Overloaded => {
+                        Err(error)
+                    }
+                    Err(error) => {
+                        tracing::debug!(server = self.id, %error, "reconnecting");
+                        let settled = *self.settled.borrow();
+                        stuck = (
+                            if stuck.1 == settled && self.is_idle() == Some(false) {
+                                stuck.0 + 1
+                            } else {
+                                0
+                            },
+                            settled,
+                        );
+                        if stuck.0 == MAX_BREAKS {
+                            self.give_up(&mut lock(&self.queue), &error.into(), |_| true);
+                        }
+                        sleep(Duration::from_millis(10 << stuck.0.min(MAX_BREAKS))).await;
+                        Ok(())
+                    }
+                },
+                // Trying failed, so the next try waits for something to send.
+                None => {
+                    while self.is_idle() == Some(true) {
+                        self.work.notified().await;
+                    }
+                    Ok(())
+                }
+            };
+            lock(&self.queue).connected = false;
+            if let Err(error) = failure {
+                lock(&self.queue).dead = Some(error);
+                return;
+            }
+            if self.is_idle().is_none() {
+                return;
+            }
+            let opened = self.open(Some(self.incarnation), Instant::now() + patience).await;
+            let mut queue = lock(&self.queue);
+            match opened {
+                Ok((opened, _, remembered))
+                    if remembered || !queue.steps.iter().any(|step| step.sent) =>
+                {
+                    (stream, queue.connected) = (Some(opened), true)
+                }
+                Ok(_) => {
+                    // The new stream is dropped, so that the next one starts after these steps.
+                    let error =
+                        Error::new(ErrorKind::PeerLost, "the server had forgotten this client");
+                    self.give_up(&mut queue, &error, |step| step.sent);
+                }
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Unreachable) =>
+                {
+                    self.give_up(&mut queue, &error, |_| true);
+                }
+                Err(error) => {
+                    queue.dead = Some(error);
+                    return;
+                }
+            }
+        }
+    }
+
+    /// Whether the queue is empty; `None` if it is also closing.
+    fn is_idle(&self) -> Option<bool> {
+        let queue = lock(&self.queue);
+        Some(queue.steps.is_empty()).filter(|&empty| !(empty && queue.closing))
+    }
+
+    /// A stream, the server's incarnation, and whether it remembers this client.
+    async fn open(
+        &self,
+        incarnation: Option<u64>,
+        deadline: Instant,
+    ) -> Result<(Stream, u64, bool)> {
+        let session = Session {
+            client: self.client,
+            rank: self.rank,
+            incarnation,
+            settled: *self.settled.borrow(),
+        };
+        let mut last = None;
+        loop {
+            let greet = async {
+                let (sender, mut receiver) = self
+                    .rpc
+                    .with_timeout(Duration::MAX)
+                    .stream_without_deadline(session.clone())
+                    .await?;
+                match receiver.recv().await? {
+                    Some(Answer::Welcome { incarnation, remembered }) => {
+                        Ok(((sender, receiver), incarnation, remembered))
+                    }
+                    _ => Err(CallError::Application(Error::protocol("the server sent no welcome"))),
+                }
+            };
+            use ErrorKind::{Authentication, InvalidInput, Protocol, Refused};
+            match timeout_at(deadline, greet).await {
+                Ok(Ok(opened)) => return Ok(opened),
+                Ok(Err(CallError::Application(error))) => return Err(error),
+                Ok(Err(error))
+                    if matches!(
+                        error.kind(),
+                        Some(Authentication | Refused | Protocol | InvalidInput)
+                    ) =>
+                {
+                    return Err(error.into());
+                }
+                Ok(Err(error)) => last = Some(Error::from(error)),
+                Err(_) => {}
+            }
+            if Instant::now() >= deadline {
+                let port = self.rpc.address().port();
+                let why = last.map_or("no answer".to_owned(), |error| error.message().to_owned());
+                let text = format!(
+                    "cannot reach the KV server: {why}; check that it is running and that UDP port {port} is open to it"
+                );
+                return Err(Error::new(ErrorKind::Unreachable, text));
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    /// Sends steps and takes answers, until the link closes or the stream breaks.
+    async fn drive(&self, (mut sender, mut receiver): Stream) -> Result<(), CallError<Error>> {
+        let sending = async {
+            let mut number = *self.settled.borrow() + 1;
+            loop {
+                let Some(step) = self.step(number) else {
+                    if self.is_idle().is_none() {
+                        break sender.finish();
+                    }
+                    self.work.notified().await;
+                    continue;
+                };
+                match sender.send(step).await {
+                    Ok(()) => number += 1,
+                    Err(error)
+                        if error.kind() == ErrorKind::TooLarge && self.withdraw(number, &error) => {
+                    }
+                    // The receiver says why.
+                    Err(_) => break,
+                }
+            }
+            std::future::pending().await
+        };
+        let receiving = async {
+            while let Some(answer) = receiver.recv().await? {
+                self.settle(answer).map_err(CallError::Application)?;
+            }
+            Ok(())
+        };
+        tokio::select! { biased; result = receiving => result, never = sending => never }
+    }
+
+    fn step(&self, number: u64) -> Option<Step> {
+        let mut queue = lock(&self.queue);
+        let settled = *self.settled.borrow();
+        let pending = queue.steps.get_mut(number.checked_sub(settled + 1)? as usize)?;
+        pending.sent = true;
+        Some(Step { number, settled, push: pending.push.clone() })
+    }
+
+    /// Fails a push that the server's limits refuse. Its step still goes, to leave no gap.
+    fn withdraw(&self, number: u64, error: &Error) -> bool {
+        let mut queue = lock(&self.queue);
+        let index = number.saturating_sub(*self.settled.borrow() + 1) as usize;
+        let Some(pending) = queue.steps.get_mut(index) else { return false };
+        pending.ticket.take().inspect(|ticket| {
+            ticket.settle(self.id, Outcome::NotApplied(self.blame(error.clone())))
+        });
+        pending.push.take().is_some()
+    }
+
+    fn settle(&self, answer: Answer) -> Result<()> {
+        let mut queue = lock(&self.queue);
+        let next = *self.settled.borrow() + 1;
+        match answer {
+            Answer::Done { number, error }
+                if number == next && queue.steps.front().is_some_and(|step| step.sent) =>
+            {
+                self.pop(
+                    &mut queue,
+                    error.map_or(Outcome::Applied, |error| Outcome::NotApplied(self.blame(error))),
+                );
+                if queue.closing {
+                    self.work.notify_one();
+                }
+                Ok(())
+            }
+            other => Err(Error::protocol(format!("{other:?} is not the answer to step {next}"))),
+        }
+    }
+
+    /// Fails steps from the front for as long as they are `doomed`.
+    fn give_up(&self, queue: &mut Queue, error: &Error, doomed: impl Fn(&Pending) -> bool) {
+        while let Some(step) = queue.steps.front().filter(|step| doomed(step)) {
+            let error = self.blame(error.clone());
+            let outcome = if step.sent { Outcome::Unknown } else { Outcome::NotApplied };
+            self.pop(queue, outcome(error.clone()));
+            self.abandoned.send_replace(Some((*self.settled.borrow(), error)));
+        }
+    }
+
+    fn pop(&self, queue: &mut Queue, outcome: Outcome) {
+        if let Some(ticket) = queue.steps.pop_front().and_then(|step| step.ticket) {
+            ticket.settle(self.id, outcome);
+        }
+        self.settled.send_modify(|settled| *settled += 1);
+    }
+}
+
+/// However the task ends, no push is left waiting for it.
+struct Ending<'a>(&'a Link);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        let mut queue = lock(&self.0.queue);
+        let closed = || Error::new(ErrorKind::Closed, "this KV client has been closed");
+        let error = queue.dead.get_or_insert_with(closed).clone();
+        self.0.give_up(&mut queue, &error, |_| true);
+    }
+}

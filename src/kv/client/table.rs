@@ -1,0 +1,278 @@
+//! An open table: splitting requests among its shards, and putting the answers back in order.
+
+use std::{ops::Range, sync::Arc};
+
+use futures::future::try_join_all;
+
+use super::{Ack, Client};
+use crate::{
+    DType, Error, ErrorKind, Result, SharedTensor, Tensor, TensorMut, TensorSpec,
+    kv::{
+        Rule,
+        manifest::check_tiling,
+        protocol::{Pull, Push, Selection, ShardInfo, Share, TableRef},
+        server::shard::check_batch,
+        spec::Definition,
+    },
+    shm::Channel,
+};
+
+/// A whole table is pulled in pieces of this size, so that no server copies all of its shard.
+const PIECE_BYTES: usize = 64 << 20;
+
+/// A handle to a table, cheap to clone. The [module](crate::kv) has an example.
+///
+/// It belongs to the table as it was when opened. After a delete or a restore, open it again.
+#[derive(Debug, Clone)]
+pub struct Table {
+    client: Client,
+    pub(super) layout: Arc<Layout>,
+}
+
+#[derive(Debug)]
+pub(super) struct Layout {
+    pub(super) definition: Definition,
+    spec: TensorSpec,
+    /// Those that have rows, in the order of their rows.
+    pub(super) shards: Vec<Shard>,
+}
+
+#[derive(Debug)]
+pub(super) struct Shard {
+    pub(super) server: usize,
+    pub(super) rows: Range<usize>,
+    pub(super) table: TableRef,
+}
+
+/// The ids that one shard holds. `places` has their positions among the caller's, unless the shard
+/// holds them all.
+struct Part<'a> {
+    shard: &'a Shard,
+    ids: Tensor,
+    places: Option<Vec<usize>>,
+}
+
+impl Table {
+    /// From what each server that knows the table says of it.
+    pub(super) fn new(client: &Client, mut found: Vec<(usize, ShardInfo)>) -> Result<Self> {
+        let definition = found[0].1.definition.clone();
+        let spec = definition.check()?;
+        if found.iter().any(|(_, info)| info.definition != definition) {
+            return Err(Error::invalid(format!(
+                "the servers disagree about what table {:?} is",
+                definition.name
+            )));
+        }
+        found.retain(|(_, info)| !info.rows.is_empty());
+        found.sort_by_key(|(_, info)| info.rows.start);
+        check_tiling(&definition, found.iter().map(|(_, info)| &info.rows)).map_err(|error| {
+            let why = "it is still being created, a server has restarted empty, or the list of servers is wrong";
+            Error::new(ErrorKind::NotFound, format!("{error}: {why}"))
+        })?;
+        let shards = found.into_iter().map(|(server, info)| Shard {
+            server,
+            rows: info.rows,
+            table: TableRef { name: info.definition.name, generation: info.generation },
+        });
+        Ok(Self {
+            client: client.clone(),
+            layout: Arc::new(Layout { shards: shards.collect(), definition, spec }),
+        })
+    }
+
+    /// The table's name.
+    pub fn name(&self) -> &str {
+        &self.layout.definition.name
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.layout.spec.dtype()
+    }
+
+    /// Its shape, rows first.
+    pub fn shape(&self) -> &[usize] {
+        self.layout.spec.shape()
+    }
+
+    /// What a push does.
+    pub fn rule(&self) -> &Rule {
+        &self.layout.definition.rule
+    }
+
+    /// Whether its rows are in shared memory.
+    pub fn is_shared(&self) -> bool {
+        self.layout.definition.shared
+    }
+
+    /// The id and rows of each server that holds some, in the order of the rows.
+    pub fn shards(&self) -> impl ExactSizeIterator<Item = (u32, Range<usize>)> {
+        self.layout.shards.iter().map(|shard| (shard.server as u32, shard.rows.clone()))
+    }
+
+    /// Queues `rows`, one for each of `ids`, to be applied under the table's rule. It waits only
+    /// while 256 MiB of this client's pushes are unanswered.
+    ///
+    /// An error here means that nothing was sent. Success means queued: await the [`Ack`], or
+    /// [`flush`](Client::flush), to know that it was applied. Each server applies a client's pushes
+    /// whole, in order and once.
+    ///
+    /// # Cancel safety
+    ///
+    /// The push is committed, to all its shards, in the poll that returns `Ok`.
+    pub async fn push(&self, ids: &[i64], rows: &Tensor) -> Result<Ack> {
+        let parts = self.split(ids)?;
+        self.layout.spec.check_rows(ids.len(), rows).map_err(|error| self.about(error))?;
+        let room = self.client.reserve(rows.byte_len() + size_of_val(ids)).await?;
+        let (bytes, width) = (rows.as_bytes()?, self.layout.spec.row_bytes());
+        let push = |Part { shard, ids, places }| {
+            let rows = match places {
+                None => rows.clone(),
+                Some(places) => {
+                    let mut part =
+                        TensorMut::to_overwrite(self.layout.spec.with_rows(places.len())?)?;
+                    for (slot, place) in part.bytes_mut().chunks_exact_mut(width).zip(places) {
+                        slot.copy_from_slice(&bytes[place * width..][..width]);
+                    }
+                    part.freeze()
+                }
+            };
+            Ok((shard.server, Push { table: shard.table.clone(), ids, rows }))
+        };
+        Ok(self.client.commit(
+            self.name(),
+            parts.into_iter().map(push).collect::<Result<_>>()?,
+            room,
+        ))
+    }
+
+    /// The rows `ids`, in that order, with this client's earlier pushes applied.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn pull(&self, ids: &[i64]) -> Result<Tensor> {
+        let parts = self.split(ids)?;
+        let pulls =
+            parts.iter().map(|part| self.fetch(part.shard, Selection::Ids(part.ids.clone())));
+        let mut pulled = try_join_all(pulls).await?;
+        if let [Part { places: None, .. }] = parts[..] {
+            return Ok(pulled.remove(0));
+        }
+        let (mut all, width) = (
+            TensorMut::to_overwrite(self.layout.spec.with_rows(ids.len())?)?,
+            self.layout.spec.row_bytes(),
+        );
+        for (part, rows) in parts.iter().zip(pulled) {
+            for (place, row) in
+                part.places.iter().flatten().zip(rows.as_bytes()?.chunks_exact(width))
+            {
+                all.bytes_mut()[place * width..][..width].copy_from_slice(row);
+            }
+        }
+        Ok(all.freeze())
+    }
+
+    /// The whole table, with this client's earlier pushes applied. Other pushes may fall between
+    /// its pieces of 64 MiB.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn pull_all(&self) -> Result<Tensor> {
+        let (mut all, width) =
+            (TensorMut::to_overwrite(self.layout.spec.clone())?, self.layout.spec.row_bytes());
+        let (mut rest, step) = (all.bytes_mut(), (PIECE_BYTES / width).max(1));
+        let pulls = self.layout.shards.iter().map(|shard| {
+            let out =
+                rest.split_off_mut(..shard.rows.len() * width).expect("the shards tile the table");
+            async move {
+                for (first, out) in
+                    shard.rows.clone().step_by(step).zip(out.chunks_mut(step * width))
+                {
+                    let rows = self
+                        .fetch(shard, Selection::Range(first..first + out.len() / width))
+                        .await?;
+                    out.copy_from_slice(rows.as_bytes()?);
+                }
+                Ok::<_, Error>(())
+            }
+        });
+        try_join_all(pulls.collect::<Vec<_>>()).await?;
+        Ok(all.freeze())
+    }
+
+    /// Maps the rows that `server` holds of a shared table, numbered from its first. The server
+    /// must run on this host, as this user. The memory stays valid after the server has gone.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn attach(&self, server: u32) -> Result<SharedTensor> {
+        let shard = self.layout.shards.iter().find(|shard| shard.server == server as usize);
+        let shard = shard.ok_or_else(|| {
+            self.about(Error::invalid(format!("server {server} holds none of its rows")))
+        })?;
+        let (link, timeout) = (self.client.link(shard.server), self.client.timeout);
+        let pass = link.call(Share { table: shard.table.clone() }, timeout).await?;
+        let fetch = async {
+            let channel =
+                Channel::connect(&pass.door).await.map_err(|error| match error.kind() {
+                    ErrorKind::NotFound => Error::new(
+                        ErrorKind::NotFound,
+                        "it is on another host, or in another network namespace",
+                    ),
+                    _ => error,
+                })?;
+            channel.send(&pass.token, &[]).await?;
+            let fd = channel.recv::<()>().await?.and_then(|((), mut fds)| fds.pop());
+            SharedTensor::attach(
+                fd.ok_or_else(|| Error::protocol("it sent no memory"))?,
+                self.layout.spec.with_rows(shard.rows.len())?,
+            )
+        };
+        let late = |_| {
+            Err(Error::new(ErrorKind::TimedOut, format!("it sent no memory within {timeout:?}")))
+        };
+        tokio::time::timeout(timeout, fetch)
+            .await
+            .unwrap_or_else(late)
+            .map_err(|error| link.blame(error.context("cannot attach")))
+    }
+
+    async fn fetch(&self, shard: &Shard, rows: Selection) -> Result<Tensor> {
+        let (link, count) = (self.client.link(shard.server), rows.len());
+        let rows =
+            link.call(Pull { table: shard.table.clone(), rows }, self.client.timeout).await?;
+        self.layout
+            .spec
+            .check_rows(count, &rows)
+            .map_err(|error| link.blame(Error::protocol(error)))?;
+        Ok(rows)
+    }
+
+    fn split(&self, ids: &[i64]) -> Result<Vec<Part<'_>>> {
+        let Layout { spec, shards, .. } = &*self.layout;
+        spec.check_ids(ids).map_err(|error| self.about(error))?;
+        let mut groups = vec![(Vec::new(), Vec::new()); shards.len()];
+        if let [(all, _)] = &mut groups[..] {
+            *all = ids.to_vec();
+        } else {
+            for (place, &id) in ids.iter().enumerate() {
+                let (ids, places) =
+                    &mut groups[shards.partition_point(|shard| shard.rows.end <= id as usize)];
+                ids.push(id);
+                places.push(place);
+            }
+        }
+        let part = |(shard, (part, places)): (_, (Vec<i64>, _))| {
+            check_batch(spec, part.len()).map_err(|error| self.about(error))?;
+            Ok(Part { shard, places: (part.len() < ids.len()).then_some(places), ids: part.into() })
+        };
+        shards.iter().zip(groups).filter(|(_, (ids, _))| !ids.is_empty()).map(part).collect()
+    }
+
+    fn about(&self, error: Error) -> Error {
+        error.context(format!("table {:?}", self.name()))
+    }
+}

@@ -1,0 +1,30 @@
+//! Sharded tables with push, pull, barriers and snapshots. `docs/kv.md` is the manual.
+//!
+//! ```
+//! use tensorduct::kv::{Client, Server, ServerConfig, TableSpec};
+//! use tensorduct::{ClusterKey, Credentials, DType, Endpoint, Tensor};
+//!
+//! # #[tokio::main] async fn main() -> tensorduct::Result<()> {
+//! let endpoint = Endpoint::new(Credentials::from_key(ClusterKey::generate()?))?;
+//! let server = Server::serve(&endpoint, "127.0.0.1:0", ServerConfig::new(1)).await?;
+//!
+//! let kv = Client::connect(&endpoint, [server.local_addr()], 0).await?;
+//! let embed = kv.create(TableSpec::new("embed", DType::F32, &[1000, 2])).await?;
+//! embed.push(&[7, 7], &Tensor::from_vec(&[2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?).await?;
+//! kv.barrier().await?;
+//! assert_eq!(embed.pull(&[7]).await?.as_slice::<f32>()?, [4.0, 6.0]);
+//! # Ok(()) }
+//! ```
+
+mod client;
+mod manifest;
+mod number;
+pub(crate) mod protocol;
+pub(crate) mod server;
+pub(crate) mod spec;
+
+pub use client::{Ack, Client, Outcome, PushError, Table};
+pub use server::{Access, Server, ServerConfig};
+pub use spec::{Init, Placement, Rule, TableSpec};
+
+const SERVICE: &str = "tensorduct.kv";

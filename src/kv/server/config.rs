@@ -1,0 +1,125 @@
+//! A KV server's settings.
+
+use std::{collections::HashMap, fmt, path::PathBuf, sync::Arc};
+
+use crate::{DType, Element, Error, ErrorKind, Identity, Result};
+
+/// A registered function, on the bytes of a row and of its update.
+pub(super) type RowFunction = Arc<dyn Fn(&mut [u8], &[u8]) + Send + Sync>;
+
+type Authorize = Arc<dyn Fn(&Identity, Access, Option<&str>) -> bool + Send + Sync>;
+
+/// Settings for a [`Server`](super::Server).
+///
+/// ```
+/// use tensorduct::kv::{Access, ServerConfig};
+///
+/// let config = ServerConfig::new(8)
+///     .snapshot_directory("/data/snapshots")
+///     .function("max", |row: &mut [f32], update: &[f32]| {
+///         row.iter_mut().zip(update).for_each(|(old, new)| *old = old.max(*new));
+///     })
+///     .authorize(|peer, access, _table| access != Access::Admin || peer.has_name("chief"));
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct ServerConfig {
+    pub(super) clients: u32,
+    pub(super) memory_limit: Option<u64>,
+    pub(super) snapshots: Option<PathBuf>,
+    pub(super) allow_shutdown: bool,
+    pub(super) functions: HashMap<(String, DType), RowFunction>,
+    authorize: Option<Authorize>,
+}
+
+/// What a client wants to do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Pull or describe a table. With no table: connect.
+    Read,
+    /// Push to a table, or attach its shared memory. With no table: hold a rank.
+    Write,
+    /// Create or delete a table. With no table: save, restore or shut down.
+    Admin,
+}
+
+impl ServerConfig {
+    /// A server whose barriers are over the ranks `0..clients`.
+    pub fn new(clients: u32) -> Self {
+        Self {
+            clients,
+            memory_limit: None,
+            snapshots: None,
+            allow_shutdown: false,
+            functions: HashMap::new(),
+            authorize: None,
+        }
+    }
+
+    /// Sets the most bytes of tables and optimizer state. The default is nine tenths of the memory
+    /// that is available when the server starts.
+    pub fn memory_limit(mut self, bytes: u64) -> Self {
+        self.memory_limit = Some(bytes);
+        self
+    }
+
+    /// Sets where snapshots are kept. Without it, saving and restoring are refused.
+    pub fn snapshot_directory(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.snapshots = Some(directory.into());
+        self
+    }
+
+    /// Lets a client shut the server down. By default it may not.
+    pub fn allow_shutdown(mut self, allow: bool) -> Self {
+        self.allow_shutdown = allow;
+        self
+    }
+
+    /// Registers `update` for tables of `T` whose rule is [`Rule::Function`](crate::kv::Rule::Function)
+    /// of `name`. It gets a row and what was pushed for it, for each id in turn. If it panics,
+    /// the push changes nothing.
+    pub fn function<T: Element>(
+        mut self,
+        name: impl Into<String>,
+        update: impl Fn(&mut [T], &[T]) + Send + Sync + 'static,
+    ) -> Self {
+        let on_bytes = move |row: &mut [u8], pushed: &[u8]| {
+            update(bytemuck::checked::cast_slice_mut(row), bytemuck::checked::cast_slice(pushed));
+        };
+        self.functions.insert((name.into(), T::DTYPE), Arc::new(on_bytes));
+        self
+    }
+
+    /// Refuses each request for which `allow` returns false, given the caller, the access and the
+    /// table. It must not block. By default every authenticated peer may do everything.
+    pub fn authorize(
+        mut self,
+        allow: impl Fn(&Identity, Access, Option<&str>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.authorize = Some(Arc::new(allow));
+        self
+    }
+
+    pub(super) fn permit(&self, who: &Identity, access: Access, table: Option<&str>) -> Result<()> {
+        if self.authorize.as_ref().is_none_or(|allow| allow(who, access, table)) {
+            return Ok(());
+        }
+        let what = table.map_or("this server".to_owned(), |name| format!("table {name:?}"));
+        Err(Error::new(
+            ErrorKind::PermissionDenied,
+            format!("{who} has no {access:?} access to {what}"),
+        ))
+    }
+}
+
+impl fmt::Debug for ServerConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerConfig")
+            .field("clients", &self.clients)
+            .field("memory_limit", &self.memory_limit)
+            .field("snapshots", &self.snapshots)
+            .field("allow_shutdown", &self.allow_shutdown)
+            .finish_non_exhaustive()
+    }
+}

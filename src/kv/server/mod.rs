@@ -1,0 +1,166 @@
+//! The KV server.
+
+mod column;
+mod config;
+mod handlers;
+mod optimizer;
+mod sessions;
+pub(crate) mod shard;
+mod sharing;
+mod snapshots;
+mod tables;
+
+use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+
+pub use config::{Access, ServerConfig};
+use tokio_util::sync::CancellationToken;
+
+use super::{SERVICE, TableSpec, protocol::Create};
+use crate::{Endpoint, Error, ErrorKind, Result, SharedTensor, ToAddress, rpc, sync::blocking};
+
+/// Work on more bytes than this leaves the runtime's threads, which have packets to move.
+const HEAVY_BYTES: usize = 2 << 20;
+
+/// Holds shards of tables, and serves them until it is shut down or dropped. It outlives its
+/// clients. The [module](super) has an example.
+#[must_use = "dropping a server stops it"]
+pub struct Server {
+    rpc: rpc::Server,
+    state: Arc<State>,
+    grace: Duration,
+}
+
+struct State {
+    /// Random for each life of a server, so that a restart is never mistaken for a reconnect.
+    incarnation: u64,
+    tables: Arc<tables::Tables>,
+    sessions: sessions::Sessions,
+    sharing: sharing::Sharing,
+    asked_to_stop: CancellationToken,
+    closing: CancellationToken,
+}
+
+impl Server {
+    /// Starts to serve on `address`, which other services of `endpoint` may share.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future binds nothing.
+    pub async fn serve(
+        endpoint: &Endpoint,
+        address: impl ToAddress,
+        config: ServerConfig,
+    ) -> Result<Self> {
+        if config.clients > 1 << 20 {
+            return Err(Error::invalid(format!(
+                "{} clients are more than the 1048576 allowed",
+                config.clients
+            )));
+        }
+        if let Some(directory) = &config.snapshots {
+            let failed =
+                |error| Error::io(format!("cannot use {directory:?} for snapshots"), error);
+            std::fs::create_dir_all(directory).map_err(failed)?;
+        }
+        let state = Arc::new(State {
+            incarnation: rand::random(),
+            sessions: sessions::Sessions::new(config.clients),
+            tables: Arc::new(tables::Tables::new(config)),
+            sharing: sharing::Sharing::default(),
+            asked_to_stop: CancellationToken::new(),
+            closing: CancellationToken::new(),
+        });
+        let rpc = handlers::router(state.clone()).serve_as(endpoint, address, SERVICE).await?;
+        Ok(Self { rpc, state, grace: endpoint.config().shutdown_grace })
+    }
+
+    /// The address that clients connect to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.rpc.local_addr()
+    }
+
+    /// Creates a table that lives on this server alone, or keeps an equal one. If it is shared,
+    /// returns its memory.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future creates nothing.
+    pub async fn create(&self, spec: TableSpec) -> Result<Option<SharedTensor>> {
+        let spec = match spec.placement {
+            super::Placement::Server(_) => spec.placement(super::Placement::Even),
+            _ => spec,
+        };
+        self.create_shard(spec, 0, 1).await
+    }
+
+    /// As [`create`](Self::create), for the rows that `spec` places on server `id` of `servers`.
+    /// Each of the other servers must do the same.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future creates nothing.
+    pub async fn create_shard(
+        &self,
+        spec: TableSpec,
+        id: u32,
+        servers: u32,
+    ) -> Result<Option<SharedTensor>> {
+        let shard = spec.shards(servers as usize)?.into_iter().nth(id as usize);
+        let (rows, init) = shard
+            .ok_or_else(|| Error::invalid(format!("there is no server {id} among {servers}")))?;
+        let TableSpec { definition, init: whole, .. } = spec;
+        drop(whole);
+        let (entry, _) =
+            self.state.tables.create(Create { definition, rows, init: Some(init) }).await?;
+        Ok(match entry.shard.read().await.values() {
+            column::Column::Shared(segment) => Some(segment.clone()),
+            column::Column::Private(_) => None,
+        })
+    }
+
+    /// Resolves once a client has asked the server to shut down, and was allowed to. The server
+    /// goes on until [`shutdown`](Self::shutdown) is called.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn shutdown_requested(&self) {
+        self.state.asked_to_stop.cancelled().await;
+    }
+
+    /// Tells every client, and gives calls in flight
+    /// [`Config::shutdown_grace`](crate::Config::shutdown_grace) to end.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future stops the server at once.
+    pub async fn shutdown(self) -> Result<()> {
+        self.state.closing.cancel();
+        self.rpc.shutdown(self.grace).await
+    }
+}
+
+impl State {
+    fn check_incarnation(&self, known: u64) -> Result<()> {
+        if known != self.incarnation {
+            let text = "the KV server has restarted, and lost its tables; connect again, then create or restore them";
+            return Err(Error::new(ErrorKind::PeerLost, text));
+        }
+        Ok(())
+    }
+}
+
+/// Does `work` on `bytes` here if they are few, or else on a thread for blocking. Either way it
+/// runs to its end once this is polled.
+async fn heavy<T: Send + 'static>(
+    bytes: usize,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    if bytes <= HEAVY_BYTES { work() } else { blocking(work).await }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("addr", &self.local_addr()).finish_non_exhaustive()
+    }
+}

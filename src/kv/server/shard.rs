@@ -1,0 +1,226 @@
+//! One server's rows of one table. No I/O: every request is checked whole, and then applied.
+
+use std::{
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
+use rand_distr::StandardNormal;
+
+use super::{
+    ServerConfig,
+    column::{Column, Lookahead},
+    config::RowFunction,
+    optimizer::{self, Distinct},
+};
+use crate::{
+    Error, ErrorKind, Result, Tensor, TensorSpec,
+    kv::{
+        Init, Rule,
+        number::{Number, with_number},
+        protocol::{MAX_BATCH_BYTES, Selection},
+        spec::Definition,
+    },
+};
+
+pub(crate) struct Shard {
+    rule: Rule,
+    function: Option<RowFunction>,
+    pub(super) rows: Range<usize>,
+    /// The values, and then the optimizer's state, each with its name in a snapshot.
+    pub(super) columns: Vec<(&'static str, Column)>,
+}
+
+impl Shard {
+    /// The name and spec of each column of a shard, after checking that there can be one.
+    pub(crate) fn plan(
+        definition: &Definition,
+        rows: &Range<usize>,
+    ) -> Result<Vec<(&'static str, TensorSpec)>> {
+        let whole = definition.check()?;
+        if rows.start > rows.end || rows.end > whole.shape()[0] {
+            return Err(Error::invalid(format!("rows {rows:?} are not in a table of {whole}")));
+        }
+        let values = whole.with_rows(rows.len())?;
+        let state = optimizer::state(&definition.rule, &values)?;
+        Ok([("values", values)].into_iter().chain(state).collect())
+    }
+
+    pub(crate) fn new(
+        definition: &Definition,
+        rows: Range<usize>,
+        init: Init,
+        config: &ServerConfig,
+    ) -> Result<Self> {
+        let plan = Self::plan(definition, &rows)?;
+        init.check(&plan[0].1)?;
+        let function = match &definition.rule {
+            Rule::Function(name) => {
+                Some(config.functions.get(&(name.clone(), definition.dtype)).cloned().ok_or_else(
+                    || {
+                        let text =
+                            format!("the server has no function {name:?} for {}", definition.dtype);
+                        Error::new(ErrorKind::NotFound, text)
+                    },
+                )?)
+            }
+            _ => None,
+        };
+        let zeros = |(index, (name, spec))| {
+            Ok((name, Column::zeros(spec, definition.shared && index == 0)?))
+        };
+        let mut columns = plan.into_iter().enumerate().map(zeros).collect::<Result<Vec<_>>>()?;
+        let values = &mut columns[0].1;
+        match init {
+            Init::Zeros => {}
+            Init::Tensor(tensor) if definition.shared => values.store(0, tensor.as_bytes()?),
+            Init::Tensor(tensor) => match tensor.try_into_mut() {
+                Ok(owned) => *values = Column::Private(owned),
+                Err(tensor) => values.store(0, tensor.as_bytes()?),
+            },
+            init => with_number!(definition.dtype, T => fill::<T>(values, rows.clone(), &init)),
+        }
+        Ok(Self { rule: definition.rule.clone(), function, rows, columns })
+    }
+
+    pub(super) fn values(&self) -> &Column {
+        &self.columns[0].1
+    }
+
+    pub(crate) fn pull(&self, selection: &Selection) -> Result<Tensor> {
+        let (values, first) = (self.values(), self.rows.start);
+        check_batch(values.spec(), selection.len())?;
+        let rows = match selection {
+            Selection::Ids(ids) => values.gather(self.local(ids)?),
+            Selection::Range(rows)
+                if first <= rows.start && rows.start <= rows.end && rows.end <= self.rows.end =>
+            {
+                values.gather(rows.start - first..rows.end - first)
+            }
+            Selection::Range(rows) => Err(self.foreign(format!("rows {rows:?} are"))),
+        };
+        Ok(rows?.freeze())
+    }
+
+    /// Applies all of a push or, after an error, none.
+    pub(crate) fn push(&mut self, ids: &Tensor, pushed: &Tensor) -> Result<()> {
+        let rows = self.local(ids)?;
+        self.values().spec().check_rows(rows.len(), pushed)?;
+        if rows.len() == 0 {
+            return Ok(());
+        }
+        let (dtype, bytes, width) = (pushed.dtype(), pushed.as_bytes()?, pushed.spec().row_bytes());
+        match (&self.rule, &mut self.columns[0].1, &self.function) {
+            (Rule::Assign, values, _) => values.scatter(rows, bytes),
+            (Rule::Add, Column::Private(values), _) => {
+                with_number!(dtype, T => add::<T>(values.as_mut_slice()?, rows, pushed.as_slice()?, width / dtype.size()));
+            }
+            (Rule::Add, Column::Shared(values), _) => {
+                rows.zip(bytes.chunks_exact(width))
+                    .try_for_each(|(row, bytes)| values.add(row * width, bytes))?;
+            }
+            (_, values, Some(function)) => {
+                let distinct = Distinct::of(rows);
+                let mut staged = values.gather(distinct.rows.iter().copied())?;
+                let apply = || {
+                    for (slot, update) in distinct.slots.iter().zip(bytes.chunks_exact(width)) {
+                        function(&mut staged.bytes_mut()[slot * width..][..width], update);
+                    }
+                };
+                catch_unwind(AssertUnwindSafe(apply))
+                    .map_err(|_| Error::new(ErrorKind::Aborted, "the table's function panicked"))?;
+                values.scatter(distinct.rows.into_iter(), staged.bytes());
+            }
+            (rule, ..) => {
+                with_number!(dtype, T => optimizer::step::<T>(rule, &mut self.columns, &Distinct::of(rows), pushed.as_slice()?))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The place of each of `ids` in this shard, once all are known to be here.
+    fn local<'a>(
+        &self,
+        ids: &'a Tensor,
+    ) -> Result<impl ExactSizeIterator<Item = usize> + Clone + use<'a>> {
+        let (ids, first) = (ids.as_slice::<i64>()?, self.rows.start);
+        match ids.iter().find(|&&id| !usize::try_from(id).is_ok_and(|row| self.rows.contains(&row)))
+        {
+            Some(id) => Err(self.foreign(format!("id {id} is"))),
+            None => Ok(ids.iter().map(move |&id| id as usize - first)),
+        }
+    }
+
+    fn foreign(&self, what: String) -> Error {
+        Error::invalid(format!("{what} not among this server's rows, {:?}", self.rows))
+    }
+}
+
+impl Selection {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Ids(ids) => ids.len(),
+            Self::Range(rows) => rows.len(),
+        }
+    }
+}
+
+/// Checks that `count` rows of a table of `spec` may go to or from one server at once.
+pub(in crate::kv) fn check_batch(spec: &TensorSpec, count: usize) -> Result<()> {
+    let bytes = count.saturating_mul(spec.row_bytes());
+    if bytes > MAX_BATCH_BYTES && count > 1 {
+        let text = format!(
+            "{count} rows are {bytes} bytes, over the {MAX_BATCH_BYTES} of one batch; split it"
+        );
+        return Err(Error::new(ErrorKind::TooLarge, text));
+    }
+    Ok(())
+}
+
+fn add<T: Number>(
+    values: &mut [T],
+    rows: impl Iterator<Item = usize> + Clone,
+    pushed: &[T],
+    width: usize,
+) {
+    let mut ahead = Lookahead::new(rows.clone(), width * size_of::<T>());
+    for (row, update) in rows.zip(pushed.chunks_exact(width)) {
+        ahead.step(cast_slice(values));
+        values[row * width..][..width]
+            .iter_mut()
+            .zip(update)
+            .for_each(|(old, new)| *old = old.plus(*new));
+    }
+}
+
+/// Each row has a generator of its own, so its values do not depend on which shard it is in.
+fn fill<T: Number>(values: &mut Column, rows: Range<usize>, init: &Init) {
+    let width = values.spec().row_bytes();
+    let mut block = [T::zeroed(); 256];
+    for (place, row) in rows.enumerate() {
+        let generator = |seed: u64| {
+            Xoshiro256PlusPlus::seed_from_u64(seed.wrapping_mul(0xd6e8_feb8_6659_fd93) ^ row as u64)
+        };
+        let mut rng = match *init {
+            Init::Uniform { seed, .. } | Init::Normal { seed, .. } => generator(seed),
+            _ => generator(0),
+        };
+        for offset in (0..width).step_by(size_of_val(&block)) {
+            let len = (width - offset).min(size_of_val(&block));
+            let part: &mut [T] = cast_slice_mut(&mut cast_slice_mut::<T, u8>(&mut block)[..len]);
+            part.fill_with(|| {
+                T::from_f64(match *init {
+                    Init::Constant(value) => value,
+                    Init::Uniform { low, high, .. } => low + (high - low) * rng.random::<f64>(),
+                    Init::Normal { mean, std, .. } => {
+                        mean + std * rng.sample::<f64, _>(StandardNormal)
+                    }
+                    Init::Zeros | Init::Tensor(_) => 0.0,
+                })
+            });
+            values.store(place * width + offset, cast_slice(part));
+        }
+    }
+}
