@@ -103,7 +103,7 @@ def measure(
         rates.append(round((calls - first) * batch / elapsed))
     per_row = (loopback_bytes() - before) / (calls * batch)
     assert per_row >= DIM * 4, "the rows did not cross the socket"
-    result = dict(op=label, batch=batch, rows_per_s=statistics.median(rates))
+    result = {"op": label, "batch": batch, "rows_per_s": statistics.median(rates)}
     result.update(min=min(rates), max=max(rates), lo_bytes_per_row=round(per_row, 1))
     print(json.dumps(result), flush=True)
 

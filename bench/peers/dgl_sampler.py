@@ -47,15 +47,15 @@ def main() -> None:
         elapsed = time.perf_counter() - start
         batch_rates.append(round(len(batches) / elapsed, 1))
         edge_rates.append(round(edges / elapsed))
-    result = dict(
-        fanouts=args.fanouts,
-        batches_per_s=statistics.median(batch_rates),
-        min=min(batch_rates),
-        max=max(batch_rates),
-        edges_per_s=statistics.median(edge_rates),
-        last_batch_edges=[block.num_edges() for block in blocks],
-        last_batch_input_nodes=len(inputs),
-    )
+    result = {
+        "fanouts": args.fanouts,
+        "batches_per_s": statistics.median(batch_rates),
+        "min": min(batch_rates),
+        "max": max(batch_rates),
+        "edges_per_s": statistics.median(edge_rates),
+        "last_batch_edges": [block.num_edges() for block in blocks],
+        "last_batch_input_nodes": len(inputs),
+    }
     print(json.dumps(result))
 
 
