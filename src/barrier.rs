@@ -14,6 +14,9 @@ use tokio::sync::{oneshot, watch};
 
 use crate::{Error, ErrorKind, Result, sync::lock, text::list};
 
+/// As long as PyTorch waits: members may be a whole evaluation apart.
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
 /// The ranks `0..size`.
 #[derive(Debug)]
 pub(crate) struct Members {

@@ -71,9 +71,9 @@ pub enum ErrorKind {
     Protocol,
 }
 
-#[cfg(feature = "rpc")]
+#[cfg(any(feature = "graph", feature = "rpc"))]
 impl ErrorKind {
-    pub(crate) const ALL: &[Self] = &[
+    const ALL: &[Self] = &[
         Self::InvalidInput,
         Self::TooLarge,
         Self::NotFound,
@@ -154,7 +154,7 @@ impl Error {
     }
 
     /// Sets the rank alone, for a text that names it already.
-    #[cfg(feature = "rpc")]
+    #[cfg(any(feature = "graph", feature = "rpc"))]
     pub(crate) fn about_rank(mut self, rank: Option<u32>) -> Self {
         Arc::make_mut(&mut self.0).rank = rank;
         self
@@ -185,6 +185,23 @@ impl From<io::Error> for Error {
             _ => ErrorKind::Io,
         };
         Self::new(kind, error)
+    }
+}
+
+/// So that a handler can return it. The kind travels by name, and an unknown one is `Refused`.
+#[cfg(any(feature = "graph", feature = "rpc"))]
+impl serde::Serialize for Error {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (format!("{:?}", self.kind()), self.to_string(), self.rank()).serialize(serializer)
+    }
+}
+
+#[cfg(any(feature = "graph", feature = "rpc"))]
+impl<'de> serde::Deserialize<'de> for Error {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (name, text, rank) = <(String, String, Option<u32>)>::deserialize(deserializer)?;
+        let kind = ErrorKind::ALL.iter().find(|kind| format!("{kind:?}") == name);
+        Ok(Self::new(*kind.unwrap_or(&ErrorKind::Refused), text).about_rank(rank))
     }
 }
 

@@ -1,12 +1,14 @@
 #![doc = include_str!("../README.md")]
 
-#[cfg(feature = "kv")]
+#[cfg(any(feature = "graph", feature = "kv"))]
 mod barrier;
 mod cluster;
 mod error;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+#[cfg(feature = "graph")]
+pub mod graph;
 #[cfg(feature = "kv")]
 pub mod kv;
 mod pipe;

@@ -34,7 +34,7 @@ pub(crate) fn bounded(timeout: Duration) -> Duration {
 }
 
 /// Does `work` on a thread for blocking. Once this is polled, the work runs to its end.
-#[cfg(feature = "kv")]
+#[cfg(any(feature = "graph", feature = "kv"))]
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> crate::Result<T> + Send + 'static,
 ) -> crate::Result<T> {

@@ -1,6 +1,7 @@
 //! The properties that the fuzz targets assert, so that `cargo test` can replay their seeds.
 //! Outside the compatibility promise.
 
+mod graph;
 mod hosts;
 mod kv;
 mod rpc;
@@ -18,6 +19,8 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("rpc_call", rpc::call),
     ("host_file", hosts::host_file),
     ("kv_request", kv::request),
+    ("subgraph", graph::subgraph),
+    ("edge_list", graph::edge_list),
 ];
 
 /// Runs the target called `name`.

@@ -98,7 +98,7 @@ impl SendHalf {
         self.0.stats()
     }
 
-    pub(crate) fn abort_with(self, reason: Reason) {
+    pub(crate) fn abort_with(&self, reason: Reason) {
         self.0.abort(reason);
     }
 

@@ -249,6 +249,13 @@ impl Receiver {
         end.map_err(|error| error.with_rank("sender", rank))
     }
 
+    /// Ends a sender's stream for what it sent, tells it why, and returns `error` with its rank.
+    #[cfg(feature = "graph")]
+    pub(crate) fn expel(&mut self, rank: u32, error: Error) -> Error {
+        self.slots[&rank].reply.abort_with((&error).into());
+        self.ended(rank, Err(error)).expect_err("it was given an error")
+    }
+
     fn seat(&mut self, joined: Joined) {
         let successors = match self.slots.get_mut(&joined.rank) {
             Some(slot) if slot.reading => return slot.successors.push_back(joined),

@@ -11,7 +11,7 @@ use serde::{
     ser,
 };
 
-use crate::{DType, Error, ErrorKind, Message, Result, Tensor};
+use crate::{DType, Error, Message, Result, Tensor};
 
 /// A longer body travels as the message's last tensor, which no limit on metadata can refuse.
 const MAX_METADATA_BODY: usize = 4096;
@@ -128,21 +128,6 @@ impl<'de> Deserialize<'de> for Tensor {
                 None => Err(de::Error::custom(format!("the message has no tensor {index}"))),
             }
         })
-    }
-}
-
-/// So that a handler can return it. The kind travels by name, and an unknown one is `Refused`.
-impl Serialize for Error {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (format!("{:?}", self.kind()), self.to_string(), self.rank()).serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Error {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (name, text, rank) = <(String, String, Option<u32>)>::deserialize(deserializer)?;
-        let kind = ErrorKind::ALL.iter().find(|kind| format!("{kind:?}") == name);
-        Ok(Self::new(*kind.unwrap_or(&ErrorKind::Refused), text).about_rank(rank))
     }
 }
 

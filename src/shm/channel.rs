@@ -133,8 +133,7 @@ impl Channel {
         message: &T,
         fds: &[BorrowedFd<'_>],
     ) -> Result<()> {
-        let bytes = rmp_serde::to_vec_named(message)
-            .map_err(|error| Error::invalid(format!("cannot encode a local message: {error}")))?;
+        let bytes = encode(message)?;
         if bytes.len() > MAX_MESSAGE || fds.len() > MAX_FDS {
             let (len, count) = (bytes.len(), fds.len());
             let message = format!(
@@ -152,6 +151,12 @@ impl Channel {
                 _ => Error::io("cannot send a local message", error),
             }),
         }
+    }
+
+    /// Sends a short message if that needs no wait, as a destructor must.
+    #[cfg(feature = "graph")]
+    pub(crate) fn send_now<T: Serialize>(&self, message: &T) -> Result<()> {
+        Ok(self.try_send(&encode(message)?, &[])?)
     }
 
     /// The next message and its descriptors, or `None` once the peer has gone. Cancel safe: a
@@ -219,6 +224,11 @@ impl Channel {
         let mut first = [0];
         net::recv(&self.0, &mut first, RecvFlags::PEEK).is_ok() && first == DENIED
     }
+}
+
+fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>> {
+    rmp_serde::to_vec_named(message)
+        .map_err(|error| Error::invalid(format!("cannot encode a local message: {error}")))
 }
 
 fn denied() -> Error {

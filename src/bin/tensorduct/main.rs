@@ -4,6 +4,7 @@ mod bench;
 mod child;
 mod common;
 mod echo;
+mod graph;
 mod hosts;
 mod keygen;
 mod kv;
@@ -47,6 +48,9 @@ enum Command {
     /// Run or manage a KV store
     #[command(subcommand)]
     Kv(kv::Command),
+    /// Share a graph between processes
+    #[command(subcommand)]
+    Graph(graph::Command),
 }
 
 fn main() -> ExitCode {
@@ -80,6 +84,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Recv(args) => transfer::recv(args).await,
             Command::Ping(args) => ping::run(args).await,
             Command::Kv(command) => kv::run(command).await,
+            Command::Graph(command) => graph::run(command).await,
             Command::Hosts(args) => hosts::run(&args),
         }
     });

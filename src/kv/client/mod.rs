@@ -37,9 +37,6 @@ const WINDOW_KIB: usize = 256 << 10;
 /// With this many failures unseen, pushing is refused until they are.
 const MAX_UNSEEN: usize = 1024;
 
-/// As long as PyTorch waits: members may be a whole evaluation apart.
-const BARRIER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-
 /// A connection to every server of a store, cheap to clone. The [module](super) has an example.
 ///
 /// It reconnects by itself. When the last clone and the last [`Table`] are dropped, its pushes
@@ -163,7 +160,7 @@ impl Client {
     ///
     /// Dropping the future fails the barrier for all, if this member had arrived.
     pub async fn barrier(&self) -> Result<()> {
-        self.meet(None, BARRIER_TIMEOUT).await
+        self.meet(None, crate::barrier::DEFAULT_TIMEOUT).await
     }
 
     /// As [`barrier`](Self::barrier), among `ranks` and for up to `timeout`.
