@@ -2,7 +2,7 @@
 //!
 //! Each member's nth barrier over a set of ranks meets the others' nth. When one gives up, the
 //! barrier fails for those who wait and also for those yet to come, so that a late arrival never
-//! counts toward the next. A new holder of a rank starts the count afresh.
+//! counts toward the next. A rank's new holder is not told of what its last holder missed.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -86,11 +86,12 @@ impl Members {
         if let Some(Seat::Held(_)) = state.seats.get(&rank) {
             state.vacate(rank, "was replaced");
         }
-        state
-            .groups
-            .iter_mut()
-            .filter(|(ranks, _)| newcomer && ranks.contains(&rank))
-            .for_each(|(_, group)| group.owed.clear());
+        let State { seats, groups, .. } = &mut *state;
+        if newcomer && seats.contains_key(&rank) {
+            // Ranks that have never come may be of the same new job.
+            let keep = |other: &u32| *other != rank && seats.contains_key(other);
+            groups.values_mut().for_each(|group| group.owed.retain(|other, _| keep(other)));
+        }
         state.tickets += 1;
         let ticket = state.tickets;
         state.seats.insert(rank, Seat::Held(ticket));
@@ -162,7 +163,7 @@ impl State {
         });
         let fault = fault.map(|fault| fault.context("the barrier failed").with_rank("rank", rank));
         match vacancy.or(fault) {
-            Some(error) => group.fail(ranks, &self.seats, &error),
+            Some(error) => group.fail(ranks, &error),
             None if group.waiting.len() == ranks.len() => group.answer(&Ok(())),
             None => {}
         }
@@ -175,7 +176,7 @@ impl State {
         let error = error.about_rank(Some(rank));
         for (ranks, group) in &mut self.groups {
             if ranks.contains(&rank) && !group.waiting.is_empty() {
-                group.fail(ranks, &self.seats, &error);
+                group.fail(ranks, &error);
             }
         }
         self.seats.insert(rank, Seat::Vacated(error));
@@ -188,8 +189,8 @@ impl Group {
     }
 
     /// Fails those who wait now, and the others when they come.
-    fn fail(&mut self, ranks: &BTreeSet<u32>, seats: &HashMap<u32, Seat>, error: &Error) {
-        for &rank in self.missing(ranks).into_iter().filter(|rank| seats.contains_key(rank)) {
+    fn fail(&mut self, ranks: &BTreeSet<u32>, error: &Error) {
+        for &rank in self.missing(ranks) {
             let count = self.owed.get(&rank).map_or(0, |(count, _)| *count);
             self.owed.insert(rank, (count + 1, error.clone()));
         }
@@ -206,11 +207,11 @@ impl Group {
 impl Arrival<'_> {
     /// Does nothing if the barrier has been decided. `why` is given the ranks that are missing.
     fn fail(&self, why: impl FnOnce(String) -> Error) {
-        let State { seats, groups, .. } = &mut *lock(&self.members.state);
+        let groups = &mut lock(&self.members.state).groups;
         let Some(group) = groups.get_mut(&self.ranks) else { return };
         if group.waiting.get(&self.rank).is_some_and(|(ticket, _)| *ticket == self.ticket) {
             let error = why(list(group.missing(&self.ranks))).with_rank("rank", self.rank);
-            group.fail(&self.ranks, seats, &error);
+            group.fail(&self.ranks, &error);
         }
         if group.waiting.is_empty() && group.owed.is_empty() {
             groups.remove(&self.ranks);

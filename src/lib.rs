@@ -35,8 +35,11 @@ pub use pipe::{Config, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, Se
 pub use shm::SharedTensor;
 #[cfg(feature = "safetensors")]
 pub use tensor::safetensors;
-pub use tensor::{DType, Element, F8E4M3, F8E5M2, Released, Tensor, TensorMut, TensorSpec};
+pub use tensor::{
+    DType, Element, Encoding, F8E4M3, F8E5M2, Released, Tensor, TensorMut, TensorSpec,
+};
 pub use tls::{ClusterKey, Credentials, Identity};
+pub use transport::Congestion;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub use transport::sim;

@@ -11,7 +11,7 @@ pub struct Case {
     /// What `--only` matches.
     pub name: &'static str,
     pub title: &'static str,
-    /// Sets up the network. An error skips the case, and is printed as the reason.
+    /// Sets up the network, afresh for each run. An error skips the case, and is printed as the reason.
     pub network: fn() -> Result<Network>,
     pub flavor: Flavor,
     pub unit: Unit,
@@ -25,12 +25,18 @@ pub struct Entry {
     pub label: &'static str,
     pub contender: &'static str,
     pub workload: Workload,
+    /// Whether it runs at the same time as the row above, on the same network.
+    pub joins: bool,
 }
 
 impl Entry {
+    pub fn new(label: &'static str, contender: &'static str, workload: Workload) -> Self {
+        Self { label, contender, workload, joins: false }
+    }
+
     /// The same workload for each contender, labelled with the contender's name.
     pub fn each(contenders: &[&'static str], workload: Workload) -> Vec<Self> {
-        contenders.iter().map(|&contender| Self { label: contender, contender, workload }).collect()
+        contenders.iter().map(|&contender| Self::new(contender, contender, workload)).collect()
     }
 }
 
@@ -48,6 +54,14 @@ pub enum Unit {
 pub enum Bar {
     /// One row's speed divided by another's. Without a target it is only reported.
     Speed { of: &'static str, over: &'static str, at_least: Option<f64> },
+    /// As `Speed`, for the first round on a new connection.
+    First { of: &'static str, over: &'static str, at_least: f64 },
+    /// One row's 99th percentile divided by another's median.
+    Tail { of: &'static str, over: &'static str, at_most: f64 },
+    /// A row's speed divided by the link's bytes a second.
+    Share { of: &'static str, link: f64, at_least: f64 },
+    /// The highest share of packets that the link's queue dropped in any repeat.
+    Dropped { of: &'static str, at_most: f64 },
     /// Each side's highest peak memory in any repeat, against the payload plus `slack` bytes.
     Memory { of: &'static str, slack: u64 },
 }

@@ -37,8 +37,18 @@ enum Command {
     Pipes(Options),
     /// Calls, against tonic
     Rpc(Options),
+    /// Echoes and shared links across emulated wide-area links; needs root
+    Wan(Options),
+    /// Congestion control on simulated links
+    Sweep(suites::sweep::Options),
+    /// The speed and the error of lossy encodings
+    Encodings,
     /// The KV store, against DGL's
     Kv(suites::dgl::Options),
+    /// Sampling against DGL's, and the graph store's memory
+    Graph(suites::dgl::Options),
+    #[command(hide = true, subcommand)]
+    GraphRole(suites::graph::Role),
     #[command(hide = true)]
     Server { job: String },
     #[command(hide = true)]
@@ -75,7 +85,12 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Pipes(options) => run_suite(suites::pipes::cases(), &options),
         Command::Rpc(options) => run_suite(suites::rpc::cases(), &options),
+        Command::Wan(options) => run_suite(suites::wan::cases(), &options),
+        Command::Sweep(options) => suites::sweep::run(&options),
+        Command::Encodings => suites::encodings::run(),
         Command::Kv(options) => suites::dgl::kv(&options),
+        Command::Graph(options) => suites::graph::run(&options),
+        Command::GraphRole(role) => suites::graph::play(role),
         Command::Server { job } => worker::server(serde_json::from_str(&job)?),
         Command::Client { job } => worker::client(serde_json::from_str(&job)?),
     }
@@ -110,8 +125,9 @@ async fn run_cases(cases: &[Case], repeats: usize) -> Result<()> {
     for case in cases {
         println!("### {}: {}\n", case.name, case.title);
         let rows = match (case.network)() {
-            Ok(network) => {
-                let rows = runner::run(case, &network, repeats).await;
+            Ok(trial) => {
+                drop(trial);
+                let rows = runner::run(case, repeats).await;
                 println!("{}", report::medians(case, &rows));
                 rows
             }

@@ -1,9 +1,10 @@
 //! Where the two processes of a run live.
 
+use std::io::{BufRead, BufReader, Read};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 /// A place for a server and a client. Dropping it removes whatever was made for it.
 pub struct Network {
@@ -13,6 +14,7 @@ pub struct Network {
     pub listen: SocketAddr,
     /// The link's MTU, for contenders that are tuned by hand.
     pub mtu: u16,
+    link: Option<Emulator>,
     _guard: Box<dyn Send>,
 }
 
@@ -23,6 +25,7 @@ impl Network {
             client_prefix: Vec::new(),
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             mtu: u16::MAX,
+            link: None,
             _guard: Box::new(()),
         })
     }
@@ -45,8 +48,66 @@ impl Network {
             client_prefix: client.prefix(),
             listen: (server_ip, 0).into(),
             mtu,
+            link: None,
             _guard: Box::new((server, client)),
         })
+    }
+
+    /// Two new network namespaces, joined by `wan/wan`'s `profile`. `tcp` is their congestion control.
+    pub fn wan(profile: &str, tcp: &str) -> Result<Self> {
+        ensure!(rustix::process::geteuid().is_root(), "making network namespaces needs root");
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/wan/wan"));
+        command.args([profile, "sh", "-c", r#"echo "$ON_A,$ON_B,$IP_B"; cat"#]).env("WAN_TCP", tcp);
+        command.env("WAN_SEED", rand::random::<u16>().to_string());
+        let mut link = Emulator(
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?,
+        );
+        let mut line = String::new();
+        BufReader::new(link.0.stdout.as_mut().expect("it is piped")).read_line(&mut line)?;
+        let [client, server, ip] = line.trim_end().split(',').collect::<Vec<_>>()[..] else {
+            bail!("the link did not start: {}", link.stop()?.trim());
+        };
+        let words = |prefix: &str| prefix.split(' ').map(String::from).collect();
+        Ok(Self {
+            server_prefix: words(server),
+            client_prefix: words(client),
+            listen: (ip.parse::<Ipv4Addr>()?, 0).into(),
+            mtu: 1500,
+            link: Some(link),
+            _guard: Box::new(()),
+        })
+    }
+
+    /// The share of packets that an emulated link dropped at its queue, in the worse direction.
+    pub fn finish(self) -> Result<Option<f64>> {
+        let Some(mut link) = self.link else { return Ok(None) };
+        let share = |line: &str| {
+            let counts: Vec<f64> = line.split(' ').filter_map(|word| word.parse().ok()).collect();
+            let [offered, _lost, dropped] = counts[..] else { return None };
+            Some(dropped / offered)
+        };
+        Ok(link.stop()?.lines().filter_map(share).reduce(f64::max))
+    }
+}
+
+/// `wan/wan`, which cleans up once its standard input closes.
+struct Emulator(Child);
+
+impl Emulator {
+    /// Returns what it wrote to standard error.
+    fn stop(&mut self) -> Result<String> {
+        self.0.wait()?;
+        let mut text = String::new();
+        self.0.stderr.as_mut().expect("it is piped").read_to_string(&mut text)?;
+        Ok(text)
+    }
+}
+
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        if let Err(error) = self.stop() {
+            eprintln!("{error:#}");
+        }
     }
 }
 

@@ -47,11 +47,10 @@ fn cells(unit: Unit, row: &Row) -> [String; 6] {
         ends.reverse();
     }
     let range = if steady.is_empty() { "-".into() } else { ends.map(show).join("-") };
-    let firsts = outcomes(row).filter_map(|outcome| outcome.client.rounds.first());
-    let first = median(firsts.map(Duration::as_secs_f64).collect());
+
     let [client, server] = peaks(row)
         .map(|peak| peak.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / MIB)));
-    [row.entry.label.into(), show(median(steady)), range, show(first), client, server]
+    [row.entry.label.into(), show(median(steady)), range, show(first_round(row)), client, server]
 }
 
 /// Holds a case's rows against its bars. A skipped case has no rows.
@@ -78,6 +77,48 @@ pub fn verdicts(case: &Case, rows: &[Row]) -> Vec<Verdict> {
                 let met = ratio.zip(at_least).map(|(ratio, target)| ratio >= target);
                 push(format!("speed of {of} ÷ {over}"), ratio, target, met);
             }
+            Bar::First { of, over, at_least } => {
+                let first = |label| find(label).and_then(first_round);
+                let ratio = first(over).zip(first(of)).map(|(over, of)| over / of);
+                push(
+                    format!("first round of {of} ÷ {over}"),
+                    ratio,
+                    format!("≥ {at_least:.2}"),
+                    ratio.map(|ratio| ratio >= at_least),
+                );
+            }
+            Bar::Tail { of, over, at_most } => {
+                let time =
+                    |label, unit| find(label).and_then(|row| median(steady_rounds(unit, row)));
+                let ratio = time(of, Unit::TailMicroseconds)
+                    .zip(time(over, Unit::Microseconds))
+                    .map(|(of, over)| of / over);
+                push(
+                    format!("p99 {of} ÷ median {over}"),
+                    ratio,
+                    format!("≤ {at_most:.2}"),
+                    ratio.map(|ratio| ratio <= at_most),
+                );
+            }
+            Bar::Share { of, link, at_least } => {
+                let ratio = speed(of).map(|speed| speed / link);
+                push(
+                    format!("speed of {of} ÷ the link"),
+                    ratio,
+                    format!("≥ {at_least:.2}"),
+                    ratio.map(|ratio| ratio >= at_least),
+                );
+            }
+            Bar::Dropped { of, at_most } => {
+                let ratio = find(of)
+                    .and_then(|row| outcomes(row).filter_map(|run| run.dropped).reduce(f64::max));
+                push(
+                    format!("packets of {of} dropped at the queue"),
+                    ratio,
+                    format!("≤ {at_most:.2}"),
+                    ratio.map(|ratio| ratio <= at_most),
+                );
+            }
             Bar::Memory { of, slack } => {
                 for (index, side) in ["client", "server"].into_iter().enumerate() {
                     let ratio = find(of).and_then(|row| {
@@ -91,6 +132,24 @@ pub fn verdicts(case: &Case, rows: &[Row]) -> Vec<Verdict> {
         }
     }
     lines
+}
+
+pub fn at_least(case: &str, what: &str, ratio: f64, target: f64) -> Verdict {
+    verdict(case, what, ratio, format!("≥ {target:.2}"), ratio >= target)
+}
+
+pub fn at_most(case: &str, what: &str, ratio: f64, target: f64) -> Verdict {
+    verdict(case, what, ratio, format!("≤ {target:.2}"), ratio <= target)
+}
+
+fn verdict(case: &str, what: &str, ratio: f64, target: String, met: bool) -> Verdict {
+    [
+        case.into(),
+        what.into(),
+        format!("{ratio:.3}"),
+        target,
+        if met { "met" } else { "MISSED" }.into(),
+    ]
 }
 
 pub fn bars(verdicts: &[Verdict]) -> String {
@@ -109,6 +168,11 @@ fn steady_rounds(unit: Unit, row: &Row) -> Vec<f64> {
         .map(later)
         .filter_map(if unit == Unit::TailMicroseconds { p99 } else { median })
         .collect()
+}
+
+fn first_round(row: &Row) -> Option<f64> {
+    let firsts = outcomes(row).filter_map(|outcome| outcome.client.rounds.first());
+    median(firsts.map(Duration::as_secs_f64).collect())
 }
 
 /// The client's and the server's highest peak in any run.
@@ -174,7 +238,10 @@ mod tests {
     fn row<'a>(entry: &'a Entry, millis: &[u64]) -> Row<'a> {
         let rounds = millis.iter().copied().map(Duration::from_millis).collect();
         let client = ClientReport { rounds, peak_memory: 1_000_100 };
-        Row { entry, outcomes: Ok(vec![Outcome { client, server_peak_memory: 1_000_101 }]) }
+        Row {
+            entry,
+            outcomes: Ok(vec![Outcome { client, server_peak_memory: 1_000_101, dropped: None }]),
+        }
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use futures::future::try_join_all;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
@@ -15,7 +16,7 @@ use crate::network::Network;
 use crate::peers;
 use crate::worker::{ClientReport, Job};
 
-/// What a run may take beyond its workload's minimum time. The longest needs a few seconds.
+/// What a run may take beyond its workload's minimum time. The longest needs half of it.
 const GRACE: Duration = Duration::from_secs(60);
 
 /// Makes glibc keep freed memory, for every contender. Otherwise each large buffer is mapped
@@ -33,24 +34,39 @@ pub struct Row<'a> {
 pub struct Outcome {
     pub client: ClientReport,
     pub server_peak_memory: u64,
+    /// The share of packets that an emulated link's queue dropped.
+    pub dropped: Option<f64>,
 }
 
-pub async fn run<'a>(case: &'a Case, network: &Network, repeats: usize) -> Vec<Row<'a>> {
+pub async fn run(case: &Case, repeats: usize) -> Vec<Row<'_>> {
     let mut rows: Vec<_> =
         case.entries.iter().map(|entry| Row { entry, outcomes: Ok(Vec::new()) }).collect();
     // Interleaved, so that a spell of noise falls on all the contenders alike.
     for _ in 0..repeats {
-        for row in &mut rows {
-            let Ok(outcomes) = &mut row.outcomes else { continue };
-            let limit = row.entry.workload.min_time + GRACE;
-            match timeout(limit, run_once(case, row.entry, network)).await {
-                Ok(Ok(outcome)) => outcomes.push(outcome),
-                Ok(Err(error)) => row.outcomes = Err(error),
-                Err(_) => row.outcomes = Err(anyhow!("did not finish in {limit:?}")),
+        for group in rows.chunk_by_mut(|_, next| next.entry.joins) {
+            if group.iter().any(|row| row.outcomes.is_err()) {
+                continue;
+            }
+            match run_together(case, group).await {
+                Ok(outcomes) => group
+                    .iter_mut()
+                    .flat_map(|row| &mut row.outcomes)
+                    .zip(outcomes)
+                    .for_each(|(all, one)| all.push(one)),
+                Err(error) => group[0].outcomes = Err(error),
             }
         }
     }
     rows
+}
+
+async fn run_together(case: &Case, rows: &[Row<'_>]) -> Result<Vec<Outcome>> {
+    let (network, limit) = ((case.network)()?, rows[0].entry.workload.min_time + GRACE);
+    let runs = try_join_all(rows.iter().map(|row| run_once(case, row.entry, &network)));
+    let outcomes =
+        timeout(limit, runs).await.map_err(|_| anyhow!("did not finish in {limit:?}"))??;
+    let dropped = network.finish()?;
+    Ok(outcomes.into_iter().map(|outcome| Outcome { dropped, ..outcome }).collect())
 }
 
 async fn run_once(case: &Case, entry: &Entry, network: &Network) -> Result<Outcome> {
@@ -69,7 +85,7 @@ async fn run_once(case: &Case, entry: &Entry, network: &Network) -> Result<Outco
     let report = client.answer().await?;
     client.stop().await?;
     server.stop().await?;
-    Ok(Outcome { client: report, server_peak_memory: server.answer().await? })
+    Ok(Outcome { client: report, server_peak_memory: server.answer().await?, dropped: None })
 }
 
 /// This program, run again as one side. Dropping it kills the process.

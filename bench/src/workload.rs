@@ -129,11 +129,13 @@ pub fn receipt(bytes: usize) -> Bytes {
     Bytes::copy_from_slice(&(bytes as u64).to_le_bytes())
 }
 
-/// No two words are alike, so a misplaced block shows, and every page is really in memory.
+/// Scattered whole `f32`s, so that a misplaced block shows and every page is really in memory.
+/// Each run of 128 reaches 127, so that even int8 must bring them back exactly.
 fn payload(len: usize) -> Bytes {
-    let mut words = vec![[0; 8]; len.div_ceil(8)];
-    for (word, index) in words.iter_mut().zip(1u64..) {
-        *word = index.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes();
+    let mut words = vec![[0; 4]; len.div_ceil(4)];
+    for (word, index) in words.iter_mut().zip(0u64..) {
+        let scattered = index.wrapping_mul(index).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 57;
+        *word = (127.0 - if index % 128 == 0 { 0.0 } else { scattered as f32 }).to_le_bytes();
     }
     Bytes::from(words.into_flattened()).slice(..len)
 }

@@ -60,6 +60,7 @@ impl Process {
         {
             command.arg(flag).arg(value.to_string());
         }
+        command.arg("--encoding").arg(args.encoding.to_string());
         if let Some(directory) = &args.data {
             command.arg("--data").arg(directory);
         }

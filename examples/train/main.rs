@@ -12,7 +12,7 @@ mod trainer;
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Parser, ValueEnum};
-use tensorduct::{Address, Config, Credentials, Endpoint};
+use tensorduct::{Address, Config, Credentials, Encoding, Endpoint};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -34,6 +34,9 @@ struct Args {
     /// How many samplers there are, and how many trainers
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
     workers: u32,
+    /// How gradients travel: exact, f16, bf16 or int8
+    #[arg(long, value_name = "E", default_value_t)]
+    encoding: Encoding,
     /// Start only this role
     #[arg(long, requires = "key")]
     role: Option<Role>,

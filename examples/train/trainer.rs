@@ -3,7 +3,7 @@
 use ndarray::{Array2, Ix2};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tensorduct::{
-    Endpoint, Tensor,
+    Encoding, Endpoint, Tensor,
     graph::{Event, Receiver, Subgraph},
     kv::{Client, Table},
 };
@@ -31,7 +31,7 @@ pub(crate) async fn run(endpoint: &Endpoint, args: &Args) -> Result {
     while let Some(subgraph) = next(&mut receiver).await? {
         subgraphs.push(subgraph);
     }
-    let tables = Tables::open(&kv).await?;
+    let tables = Tables::open(&kv, args.encoding).await?;
     let mut held_out = Vec::new();
     for subgraph in subgraphs {
         held_out.push(tables.batch(subgraph).await?);
@@ -79,10 +79,13 @@ async fn next(receiver: &mut Receiver) -> Result<Option<Subgraph>> {
 }
 
 impl Tables {
-    async fn open(kv: &Client) -> Result<Self> {
+    async fn open(kv: &Client, pushes: Encoding) -> Result<Self> {
         let (features, first, second) =
             tokio::try_join!(kv.table(FEATURES), kv.table(WEIGHTS[0]), kv.table(WEIGHTS[1]))?;
-        Ok(Self { features, weights: [first, second] })
+        Ok(Self {
+            features,
+            weights: [first.with_push_encoding(pushes)?, second.with_push_encoding(pushes)?],
+        })
     }
 
     async fn batch(&self, subgraph: Subgraph) -> Result<Batch<f32>> {

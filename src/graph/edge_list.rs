@@ -11,9 +11,10 @@ use crate::{Error, Result, text};
 const SEPARATORS: [char; 5] = [';', '\t', ',', '|', ' '];
 
 /// What a header calls the two columns, without case, punctuation, and `node` or `id` around it.
+/// The surest come first: `start` and `end` may also be times.
 const NAMES: [&[&str]; 2] = [
-    &["src", "source", "from", "start", "origin", "u"],
-    &["dst", "dest", "destination", "target", "tgt", "to", "end", "v"],
+    &["src", "source", "from", "u", "origin", "start"],
+    &["dst", "dest", "destination", "target", "tgt", "to", "v", "end"],
 ];
 
 type Fields<'a> = SmallVec<[&'a str; 4]>;
@@ -100,9 +101,19 @@ impl Layout {
         {
             return Err(line.blame(not_an_edge(line.text)));
         }
-        // numpy and SNAP write the header as a comment.
-        let names =
-            header.or(preamble.last()).map(|line| line.split(separator)).unwrap_or_default();
+        // numpy and SNAP write the header as a comment, not always with the edges' separator.
+        let Some(line) = header.or(preamble.last()) else {
+            return Ok(Self { separator, width: fields.len(), named: None });
+        };
+        let mut splits =
+            [separator].into_iter().chain(SEPARATORS).map(|separator| line.split(separator));
+        let mut names = splits
+            .find(|names| !columns(names).contains(&None))
+            .unwrap_or_else(|| line.split(separator));
+        // Such as the arrow in `source -> target`.
+        names.retain(|name| name.is_empty() || name.contains(char::is_alphanumeric));
+        // pandas leaves its index unnamed.
+        let has_index = names.len() > 2 && names[0].is_empty();
         let named = match (columns(&names), header) {
             ([Some(source), Some(destination)], _) if names.len() == fields.len() => {
                 Some([source, destination])
@@ -115,8 +126,10 @@ impl Layout {
             {
                 Some([source + 1, destination + 1])
             }
-            ([None | Some(0), None | Some(1)], _) | (_, None) => None,
-            (_, Some(line)) => {
+            ([None | Some(0), None | Some(1)], _) if !has_index => None,
+            // A comment that is a sentence, and no header.
+            (found, None) if found.contains(&None) || names.len() > fields.len() => None,
+            _ => {
                 let text = "the header does not say which columns to read; name each column, two of them src and dst";
                 return Err(line.blame(Error::invalid(text)));
             }
@@ -231,14 +244,14 @@ fn check_no_edges(lines: &[Line], nodes_given: bool) -> Result<()> {
 
 /// Where the source and the destination are among a header's `names`.
 fn columns(names: &[&str]) -> [Option<usize>; 2] {
-    NAMES.map(|known| {
+    let position = |known: &&str| {
         names.iter().position(|name| {
             let name = name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
-            let name =
-                name.trim_end_matches("id").trim_end_matches("node").trim_start_matches("node");
-            known.contains(&name)
+            name.trim_end_matches("id").trim_end_matches("node").trim_start_matches("node")
+                == *known
         })
-    })
+    };
+    NAMES.map(|known| known.iter().find_map(position))
 }
 
 /// A whole number from 0, also as numpy (`7.000e+00`) and pandas (`7.0`) write one.

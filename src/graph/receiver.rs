@@ -15,8 +15,8 @@ pub struct Receiver {
     queue: queue::Receiver,
     parent: [i64; 2],
     epoch: u64,
-    /// Whether any sender has ended this epoch.
-    marked: bool,
+    /// Whether anything has been taken. Until then, the first epoch is the senders' to choose.
+    started: bool,
     ahead: Vec<Ahead>,
 }
 
@@ -61,7 +61,7 @@ impl Receiver {
         senders: u32,
     ) -> Result<Self> {
         let queue = queue::Receiver::listen_service(endpoint, address, senders, SERVICE).await?;
-        Ok(Self { queue, parent: [i64::MAX; 2], epoch: 0, marked: false, ahead: Vec::new() })
+        Ok(Self { queue, parent: [i64::MAX; 2], epoch: 0, started: false, ahead: Vec::new() })
     }
 
     /// Also refuses a subgraph with ids that a parent graph of this size does not have.
@@ -116,7 +116,7 @@ impl Receiver {
                         return Ok(None);
                     };
                     let epoch = std::mem::replace(&mut self.epoch, next);
-                    if std::mem::take(&mut self.marked) {
+                    if self.started {
                         return Ok(Some(Event::EndOfEpoch { epoch }));
                     }
                     continue;
@@ -127,11 +127,12 @@ impl Receiver {
             };
             match self.judge(&message) {
                 Ok(Verdict::Take(subgraph)) => {
+                    self.started = true;
                     self.queue.read(sender, half);
                     return Ok(Some(Event::Subgraph { sender, subgraph }));
                 }
                 Ok(Verdict::Mark(epoch)) => {
-                    self.marked = true;
+                    self.started = true;
                     self.ahead.push(Ahead { sender, half, epoch, message: None });
                 }
                 Ok(Verdict::Early(epoch)) => {

@@ -112,6 +112,8 @@ pub(crate) struct Delete {
 pub(crate) struct Pull {
     pub(crate) table: TableRef,
     pub(crate) rows: Selection,
+    /// The wire code of the reply's encoding.
+    pub(crate) encoding: u8,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

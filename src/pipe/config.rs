@@ -2,8 +2,9 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use super::lanes::MAX_LANES;
 use crate::{
-    Error, Identity, Limits, Result,
+    Congestion, Error, Identity, Limits, Result,
     transport::{Network, Settings},
     wire::RESERVE,
 };
@@ -29,6 +30,8 @@ pub struct Config {
     pub(crate) queue_bytes: u64,
     pub(super) max_pipes: u32,
     pub(super) io_threads: usize,
+    pub(super) lanes: usize,
+    congestion: Congestion,
     max_connections: usize,
     socket_buffer: usize,
     authorize: Option<Authorize>,
@@ -49,6 +52,8 @@ impl Default for Config {
             queue_bytes: 256 << 20,
             max_pipes: 1024,
             io_threads: 0,
+            lanes: 1,
+            congestion: Congestion::default(),
             max_connections: 4096,
             socket_buffer: 4 << 20,
             authorize: None,
@@ -122,6 +127,22 @@ impl Config {
         self
     }
 
+    /// Sets how many connections this endpoint makes to each server, from 1, the default, to 64.
+    ///
+    /// Large messages are spread over them in both directions, which helps where a network caps
+    /// each flow or one core is the limit. Each comes from its own port, and counts toward the
+    /// server's [`max_connections`](Self::max_connections). One that fails loses no data.
+    pub fn lanes(mut self, count: usize) -> Self {
+        self.lanes = count;
+        self
+    }
+
+    /// Sets the congestion control for what this endpoint sends.
+    pub fn congestion(mut self, congestion: Congestion) -> Self {
+        self.congestion = congestion;
+        self
+    }
+
     /// Runs the network on `count` threads of its own. The default, 0, uses the caller's runtime,
     /// which has the least latency. Use threads if the program blocks its runtime, as a training
     /// step may: an endpoint that is not polled looks dead to its peers.
@@ -145,6 +166,12 @@ impl Config {
         self
     }
 
+    /// How long a stripe may wait for its descriptor, which can be far behind it after a run of
+    /// small messages on a slow link.
+    pub(super) fn descriptor_patience(&self) -> Duration {
+        self.liveness_timeout * 10
+    }
+
     pub(super) fn allows(&self, identity: &Identity) -> bool {
         self.authorize.as_ref().is_none_or(|allow| (allow.0)(identity))
     }
@@ -161,12 +188,14 @@ impl Config {
             &liveness,
         )?;
         check((1..=1 << 16).contains(&max_pipes), "max_pipes must be 1 to 65536", &max_pipes)?;
+        check((1..=MAX_LANES).contains(&self.lanes), "lanes must be 1 to 64", &self.lanes)?;
         check(io_threads <= 1024, "io_threads must be at most 1024", &io_threads)?;
         check(max_connections > 0, "max_connections must be at least 1", &max_connections)?;
         let credit = self.memory_budget.saturating_add(RESERVE * u64::from(max_pipes));
         Ok(Settings {
             network: self.network.clone(),
             liveness,
+            congestion: self.congestion,
             socket_buffer: self.socket_buffer.min(1 << 29),
             max_connections,
             // Stripes that wait for their descriptor can hold all the credit, and must still

@@ -158,10 +158,7 @@ impl Work {
             match event {
                 Event::Readable(stream) => self.readable.push(stream),
                 Event::Stopped(stream) if stream.is_two_way() => self.pipes.stopped(conn, stream),
-                Event::Stopped(stream) => {
-                    conn.reset(stream);
-                    self.sender.retire(stream);
-                }
+                Event::Stopped(stream) => self.sender.stopped(conn, stream),
                 Event::Acknowledged(stream) => self.sender.retire(stream),
                 Event::Lost(error) => return Err(error),
                 Event::Connected => {}
@@ -198,6 +195,9 @@ impl Work {
                 state.driver.take();
                 let before = state.woken();
                 self.pipes.deliver(state, &mut self.new);
+                if std::mem::take(&mut state.awaited) {
+                    state.wake_lanes();
+                }
                 woke = state.woken() > before || !self.new.is_empty();
             });
         }
@@ -205,8 +205,7 @@ impl Work {
             let site = self.site.as_ref().expect("only a server lets its peer open pipes");
             site.dispatch(marker.service(), Pipe::new(&self.session, id));
         }
-        // A descriptor can be far behind its stripes, after a run of small messages on a slow link.
-        self.receiver.place(conn, &self.session, self.shared.config.liveness_timeout * 10)?;
+        self.receiver.place(conn, &self.session, self.shared.config.descriptor_patience())?;
         Ok(woke)
     }
 

@@ -9,8 +9,8 @@ use tokio::{runtime::Handle, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Config, DEFAULT_SERVICE, Listener, PING_SERVICE, Ping, Pipe, dial::Links, listener::Sites,
-    threads::IoThreads,
+    Config, DEFAULT_SERVICE, Listener, PING_SERVICE, Ping, Pipe, dial::Links, handshake::Tokens,
+    listener::Sites, threads::IoThreads,
 };
 use crate::{
     Address, Credentials, Error, ErrorKind, Result, ToAddress, transport::Transport, wire::Marker,
@@ -56,6 +56,7 @@ pub(super) struct Shared {
     pub(super) config: Config,
     pub(super) stopping: CancellationToken,
     pub(super) lifeline: Weak<Lifeline>,
+    pub(super) tokens: Tokens,
 }
 
 impl Endpoint {
@@ -77,7 +78,13 @@ impl Endpoint {
         let threads_gone =
             threads.map(|threads| threads.run_until(async move { tasks.wait().await }));
         Ok(Self(Arc::new_cyclic(|lifeline| Lifeline {
-            shared: Arc::new(Shared { transport, config, stopping, lifeline: lifeline.clone() }),
+            shared: Arc::new(Shared {
+                transport,
+                config,
+                stopping,
+                lifeline: lifeline.clone(),
+                tokens: Tokens::default(),
+            }),
             links: Links::default(),
             sites: Sites::new(),
             threads_gone,

@@ -230,7 +230,9 @@ impl Handle {
     pub(super) fn stats(&self) -> Stats {
         let (delivered, received) =
             self.with(|pipe, _| (pipe.outbound.receipted(), pipe.inbound.taken()));
-        Stats { delivered, received, path: self.session.with(|state| state.path) }
+        let (path, lanes) =
+            self.session.with(|state| (state.lanes.total(state.path), state.lanes.count()));
+        Stats { delivered, received, path, lanes }
     }
 }
 

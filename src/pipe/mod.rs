@@ -2,6 +2,7 @@
 //!
 //! ```text
 //!  Pipe handles ──lock──▶ Session ◀──lock── Driver task ──owns──▶ transport::Connection
+//!                          │  ▲─────lock── Lane tasks ──own───▶ more connections, for stripes
 //!                          └ PipeState: Outbound + Inbound, for each pipe
 //! ```
 //!
@@ -17,6 +18,8 @@ mod halves;
 mod handle;
 mod handshake;
 mod inbound;
+mod lane;
+mod lanes;
 mod listener;
 mod offer;
 mod outbound;

@@ -287,14 +287,17 @@ impl Outbound {
         let used = self.account.used();
         // The oldest message is left out, so that one can be on its way while another is taken.
         let ahead = used - self.sent.front().unwrap_or(&0);
+        // Credit counts bytes in memory, of which an encoding may send only a quarter.
+        let path_window =
+            common.path_window.saturating_mul(if descriptor.is_lossy() { 4 } else { 1 });
         let ask = !fits(cost) || (self.ask_first && !small);
-        let eager = fits(used.saturating_add(cost)) && ahead < common.path_window;
+        let eager = fits(used.saturating_add(cost)) && ahead < path_window;
         if self.asking.is_some() || !(ask || eager) {
             return Ok(false);
         }
 
         let number = self.count();
-        if small && !ask {
+        if small && !ask && !descriptor.is_lossy() {
             out.inline(message)?;
         } else {
             let (descriptor, stripe_shift) = (descriptor.clone(), common.stripe_shift);

@@ -3,19 +3,21 @@
 use std::{
     collections::VecDeque,
     sync::{Arc, Mutex, Weak},
-    task::Waker,
+    task::{Context, Waker},
     time::Duration,
 };
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tokio::{sync::Semaphore, time::sleep};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Peer, Pipe,
     credit::Pool,
     endpoint::{Lifeline, Shared},
     inbound::Place,
+    lanes::Lanes,
     outbound::Source,
     state::PipeState,
 };
@@ -29,6 +31,9 @@ use crate::{
 /// The least that a pipe may send ahead, which keeps a local link busy while its reader works.
 const MIN_PATH_WINDOW: u64 = 4 << 20;
 
+/// With lanes, stripes are small, so that all lanes finish a message at about the same time.
+const LANE_STRIPE_SHIFT: u8 = 17;
+
 /// An established connection, as its pipes see it.
 #[derive(Debug)]
 pub(super) struct Session {
@@ -37,6 +42,7 @@ pub(super) struct Session {
     pub(super) limits: Limits,
     pub(super) endpoint: Weak<Lifeline>,
     slots: Arc<Semaphore>,
+    closed: CancellationToken,
     state: Mutex<State>,
 }
 
@@ -51,6 +57,11 @@ pub(super) struct State {
     striping: VecDeque<u64>,
     pub(super) driver: Waiter,
     pub(super) path: PathStats,
+    pub(super) lanes: Lanes,
+    /// Whether the first connection has ended, and with it the lanes.
+    ended: bool,
+    /// Whether a stripe may be waiting for its descriptor.
+    pub(super) awaited: bool,
     /// What the driver is asked to do besides moving frames.
     pub(super) order: Option<Order>,
     /// Why no pipe can be opened.
@@ -85,7 +96,7 @@ pub(super) enum Order {
 }
 
 /// One stripe for a connection to send.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Stripe {
     pub(super) header: StripeHeader,
     pub(super) source: Arc<Source>,
@@ -106,6 +117,7 @@ impl Session {
             limits: theirs.limits,
             endpoint: shared.lifeline.clone(),
             slots: Arc::new(Semaphore::new(theirs.pipes.clamp(1, 1 << 16) as usize)),
+            closed: CancellationToken::new(),
             state: Mutex::new(State {
                 pipes: FxHashMap::default(),
                 next_pipe: 0,
@@ -113,6 +125,9 @@ impl Session {
                 striping: VecDeque::new(),
                 driver: Waiter::default(),
                 path,
+                lanes: Lanes::default(),
+                ended: false,
+                awaited: false,
                 order: None,
                 error: None,
                 common,
@@ -150,16 +165,7 @@ impl Session {
     /// Checks now, instead of at the liveness timeout, whether the peer still answers. If it does
     /// not, the connection ends.
     pub(super) async fn probe(&self) -> bool {
-        let order = |order| {
-            self.with(|state| {
-                if !matches!(state.order, Some(Order::GiveUp(_))) {
-                    state.order = Some(order);
-                }
-                state.common.wake(&mut state.driver);
-                state.path
-            })
-        };
-        let before = order(Order::Ping);
+        let before = self.order(Order::Ping);
         // Time for a few lost packets, or for a busy runtime at the other end.
         let limit = (before.rtt * 10).max(Duration::from_secs(2));
         // Counted in steps, so that time in which our own runtime is blocked does not count.
@@ -171,8 +177,19 @@ impl Session {
             }
         }
         let text = format!("the peer did not answer within {limit:?}, and another took its place");
-        order(Order::GiveUp(Error::new(ErrorKind::PeerLost, text)));
+        self.order(Order::GiveUp(Error::new(ErrorKind::PeerLost, text)));
         false
+    }
+
+    /// Gives the driver an order, and returns the path as it was then.
+    pub(super) fn order(&self, order: Order) -> PathStats {
+        self.with(|state| {
+            if !matches!(state.order, Some(Order::GiveUp(_))) {
+                state.order = Some(order);
+            }
+            state.common.wake(&mut state.driver);
+            state.path
+        })
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -181,6 +198,11 @@ impl Session {
 
     pub(super) fn is_open(&self) -> bool {
         !self.slots.is_closed()
+    }
+
+    /// Runs `work`, unless the session stops being open first.
+    pub(super) async fn while_open<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.closed.run_until_cancelled(work).await
     }
 
     /// Lets each pipe deliver what it has committed, and nothing more.
@@ -196,10 +218,16 @@ impl Session {
     /// Gives `error` to every waiter.
     pub(super) fn disconnect(&self, error: &Error) {
         self.end_pipes(error, |pipe, common| pipe.disconnect(error, common));
+        self.with(|state| {
+            state.ended = true;
+            state.common.discard(std::mem::take(&mut state.lanes.returned));
+            state.wake_lanes();
+        });
     }
 
     fn end_pipes(&self, error: &Error, end: impl Fn(&mut PipeState, &mut Common)) {
         self.slots.close();
+        self.closed.cancel();
         self.with(|state| {
             state.error.get_or_insert_with(|| error.clone());
             for id in state.pipes.keys().copied().collect::<Vec<_>>() {
@@ -234,6 +262,7 @@ impl State {
             pipe.striping = true;
             self.striping.push_back(id);
             self.common.wake(&mut self.driver);
+            self.lanes.wake(&mut self.common);
         }
         if pipe.is_over() {
             pipe.permit = None;
@@ -245,17 +274,48 @@ impl State {
     }
 
     pub(super) fn next_stripe(&mut self) -> Option<Stripe> {
+        if let Some(stripe) = self.lanes.returned.pop_front() {
+            return Some(stripe);
+        }
         while let Some(id) = self.striping.pop_front() {
-            let next = self.update(id, |pipe, _| {
-                pipe.striping = false;
-                pipe.outbound.next_stripe()
-            });
-            if let Some((source, index)) = next.flatten() {
+            let Some(pipe) = self.pipes.get_mut(&id) else { continue };
+            let next = pipe.outbound.next_stripe();
+            // Nobody is woken: whoever had room was woken when the pipe joined the line.
+            pipe.striping = pipe.outbound.has_stripes();
+            self.striping.extend(pipe.striping.then_some(id));
+            if let Some((source, index)) = next {
                 let header = StripeHeader { pipe: id, message: source.number, index };
                 return Some(Stripe { header, source });
             }
         }
         None
+    }
+
+    /// Takes back stripes that a lane may not have delivered.
+    pub(super) fn give_back(&mut self, stripes: Vec<Stripe>) {
+        if self.ended {
+            return self.common.discard(stripes);
+        }
+        self.lanes.returned.extend(stripes);
+        self.common.wake(&mut self.driver);
+        self.wake_lanes();
+    }
+
+    /// Cuts later messages for several connections to share.
+    pub(super) fn expect_lanes(&mut self) {
+        self.common.stripe_shift = LANE_STRIPE_SHIFT;
+    }
+
+    /// Starts a lane's turn. Returns false if the session has ended.
+    pub(super) fn attend(&mut self, lane: u64, path: PathStats, cx: &Context<'_>) -> bool {
+        let slot = self.lanes.slot(lane);
+        slot.path = path;
+        slot.waiter.register(cx);
+        !self.ended
+    }
+
+    pub(super) fn wake_lanes(&mut self) {
+        self.lanes.wake(&mut self.common);
     }
 
     /// Finds where a stripe belongs. One that breaks the rules breaks off its pipe.
@@ -266,7 +326,10 @@ impl State {
                 Place::Gone
             })
         });
-        found.unwrap_or(if header.pipe >= self.next_pipe { Place::Wait } else { Place::Gone })
+        let place =
+            found.unwrap_or(if header.pipe >= self.next_pipe { Place::Wait } else { Place::Gone });
+        self.awaited |= matches!(place, Place::Wait);
+        place
     }
 
     /// Tells a pipe that a message is whole, or that a stripe was bad.
@@ -280,7 +343,8 @@ impl State {
     pub(super) fn set_path(&mut self, path: PathStats) {
         // A message stays in flight for one round trip, its receipt takes another, and each
         // repair of a loss one more.
-        self.common.path_window = path.window.saturating_mul(4).max(MIN_PATH_WINDOW);
+        self.common.path_window =
+            self.lanes.total(path).window.saturating_mul(4).max(MIN_PATH_WINDOW);
         self.path = path;
     }
 
@@ -295,6 +359,11 @@ impl Common {
             self.woken += 1;
             self.after.wakers.push(waker);
         }
+    }
+
+    /// Wakes a task that is not the application's.
+    pub(super) fn wake_quietly(&mut self, waiter: &mut Waiter) {
+        self.after.wakers.extend(waiter.take());
     }
 
     /// Drops `value` after the lock is released.

@@ -6,11 +6,14 @@ use super::Peer;
 use crate::transport::PathStats;
 
 /// A snapshot of one pipe's counts, and of the connection that it shares with others.
+///
+/// The window and the counts of bytes and packets are sums over the lanes.
 #[derive(Debug, Clone)]
 pub struct Stats {
     pub(super) delivered: u64,
     pub(super) received: u64,
     pub(super) path: PathStats,
+    pub(super) lanes: usize,
 }
 
 impl Stats {
@@ -22,6 +25,11 @@ impl Stats {
     /// How many messages this end of the pipe has taken or refused.
     pub fn messages_received(&self) -> u64 {
         self.received
+    }
+
+    /// How many connections carry the pipe now. See [`Config::lanes`](crate::Config::lanes).
+    pub fn lanes(&self) -> usize {
+        self.lanes
     }
 
     /// The smoothed round trip, queues included.

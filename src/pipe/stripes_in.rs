@@ -68,6 +68,10 @@ impl StripeReceiver {
         Ok(())
     }
 
+    pub(super) fn has_early(&self) -> bool {
+        !self.early.is_empty()
+    }
+
     /// Starts on each stripe whose descriptor has come, and drops those that are not wanted.
     /// One that has waited longer than `patience` ends the connection.
     pub(super) fn place(

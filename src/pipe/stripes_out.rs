@@ -21,8 +21,9 @@ const PACKET_OVERHEAD: u64 = 30;
 pub(super) struct StripeSender {
     /// A stripe that waits for a stream, or for room in its stream.
     current: Option<Sending>,
-    /// The length of each stripe that is not wholly acknowledged, and their sum.
-    open: FxHashMap<Stream, u64>,
+    /// Each stripe that is not wholly acknowledged with its length, and the sum of those. A stripe
+    /// that was handed back leaves only its length.
+    open: FxHashMap<Stream, (Option<Stripe>, u64)>,
     unacknowledged: u64,
     /// An estimate of the bytes that QUIC holds and has not sent, since quinn does not tell.
     backlog: u64,
@@ -30,14 +31,34 @@ pub(super) struct StripeSender {
 }
 
 struct Sending {
+    stripe: Option<Stripe>,
     stream: Option<Stream>,
     chunks: VecDeque<Bytes>,
 }
 
 impl StripeSender {
-    /// The peer has acknowledged or stopped `stream`.
+    /// The peer has acknowledged `stream`.
     pub(super) fn retire(&mut self, stream: Stream) {
-        self.unacknowledged -= self.open.remove(&stream).unwrap_or(0);
+        self.unacknowledged -= self.open.remove(&stream).map_or(0, |(_, len)| len);
+    }
+
+    /// The peer wants no more of `stream`.
+    pub(super) fn stopped(&mut self, conn: &mut Connection, stream: Stream) {
+        conn.reset(stream);
+        self.retire(stream);
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.open.is_empty() && self.current.is_none()
+    }
+
+    /// Lets other connections send what the peer has not acknowledged.
+    pub(super) fn hand_back(&mut self, session: &Session) {
+        let open = self.open.values_mut().map(|(stripe, _)| stripe);
+        let current = self.current.as_mut().map(|sending| &mut sending.stripe);
+        let mut stripes: Vec<_> = open.chain(current).filter_map(Option::take).collect();
+        stripes.sort_by_key(|stripe| (stripe.header.message, stripe.header.index));
+        session.with(|state| state.give_back(stripes));
     }
 
     pub(super) fn feed(&mut self, conn: &mut Connection, session: &Session) {
@@ -48,14 +69,16 @@ impl StripeSender {
         // The estimate drifts low. This bounds what the drift can add up to.
         let most = window.saturating_mul(5).saturating_add(4 << 20);
 
-        while self.write(conn) && self.backlog < LOW_WATER && self.unacknowledged < most {
-            let Some(Stripe { header, source }) = session.with(|state| state.next_stripe()) else {
-                return;
-            };
+        // A turn sends no more than the window, and a slow lane must not hoard.
+        let low_water = LOW_WATER.min(window + (32 << 10));
+
+        while self.write(conn) && self.backlog < low_water && self.unacknowledged < most {
+            let Some(stripe) = session.with(|state| state.next_stripe()) else { return };
+            let Stripe { header, source } = &stripe;
             match source.layout.cut(&source.message, header.index) {
                 Ok(pieces) => {
                     let chunks = std::iter::once(header.encode()).chain(pieces).collect();
-                    self.current = Some(Sending { stream: None, chunks });
+                    self.current = Some(Sending { stripe: Some(stripe), stream: None, chunks });
                 }
                 Err(error) => session.with(|state| state.landed(header.pipe, Err(error))),
             }
@@ -70,7 +93,7 @@ impl StripeSender {
             None => {
                 let Some(stream) = conn.open_one_way() else { return false };
                 let len = sending.chunks.iter().map(|chunk| chunk.len() as u64).sum();
-                self.open.insert(stream, len);
+                self.open.insert(stream, (sending.stripe.take(), len));
                 self.unacknowledged += len;
                 self.backlog += len;
                 *sending.stream.insert(stream)

@@ -220,6 +220,12 @@ impl Channel {
         Ok((bytes, fds, received.flags))
     }
 
+    /// Whether the peer has gone, and left nothing unread.
+    #[cfg(feature = "graph")]
+    pub(crate) fn has_hung_up(&self) -> bool {
+        matches!(net::recv(&self.0, &mut [0], RecvFlags::PEEK), Ok((0, _)))
+    }
+
     fn was_denied(&self) -> bool {
         let mut first = [0];
         net::recv(&self.0, &mut first, RecvFlags::PEEK).is_ok() && first == DENIED

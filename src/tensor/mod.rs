@@ -9,6 +9,7 @@ mod array;
 mod buffer;
 mod dtype;
 mod element;
+mod encoding;
 mod maps;
 mod mutable;
 mod released;
@@ -22,6 +23,7 @@ mod storage;
 
 pub use dtype::DType;
 pub use element::{Element, F8E4M3, F8E5M2};
+pub use encoding::Encoding;
 pub use mutable::TensorMut;
 pub use released::Released;
 pub use shared::Tensor;

@@ -5,7 +5,7 @@ use std::{fmt, ops::Range};
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{DType, Element, Released, TensorMut, TensorSpec, element, storage::Storage};
+use super::{DType, Element, Encoding, Released, TensorMut, TensorSpec, element, storage::Storage};
 use crate::{Error, Result};
 
 /// A dtype, a shape and immutable, aligned bytes in row-major order. Clones share the bytes.
@@ -26,12 +26,13 @@ use crate::{Error, Result};
 pub struct Tensor {
     spec: TensorSpec,
     storage: Storage,
+    encoding: Encoding,
 }
 
 impl Tensor {
     /// `storage` holds `spec.byte_len()` bytes, aligned for the dtype.
     pub(super) fn from_parts(spec: TensorSpec, storage: Storage) -> Self {
-        Self { spec, storage }
+        Self { spec, storage, encoding: Encoding::Exact }
     }
 
     /// Gives `elements` a shape, without copying them.
@@ -54,7 +55,7 @@ impl Tensor {
         let dtype = spec.dtype();
         spec.check_byte_len(bytes.len())?;
         if is_aligned(&bytes, dtype) {
-            return Ok(Self { spec, storage: Storage::Foreign(bytes) });
+            return Ok(Self::from_parts(spec, Storage::Foreign(bytes)));
         }
         let mut copy = TensorMut::zeroed(spec)?;
         copy.as_bytes_mut()?.copy_from_slice(&bytes);
@@ -78,7 +79,18 @@ impl Tensor {
                 dtype.size()
             )));
         }
-        Ok(Self { spec, storage: Storage::Foreign(bytes) })
+        Ok(Self::from_parts(spec, Storage::Foreign(bytes)))
+    }
+
+    /// Makes the tensor travel in a lossy `encoding`, in any message, call or push. Fails unless
+    /// it is `f32`. Its data here do not change, and the tensor that arrives is marked `Exact`.
+    pub fn with_encoding(self, encoding: Encoding) -> Result<Self> {
+        Ok(Self { encoding: encoding.check(self.dtype())?, ..self })
+    }
+
+    /// How it will travel.
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
     }
 
     /// The dtype and shape.
@@ -134,7 +146,7 @@ impl Tensor {
         let spec = TensorSpec::new(self.dtype(), shape)?;
         spec.check_len(self.len())
             .map_err(|e| e.context(format!("cannot reshape {}", self.spec)))?;
-        Ok(Self { spec, storage: self.storage.clone() })
+        Ok(Self { spec, storage: self.storage.clone(), encoding: self.encoding })
     }
 
     /// Shares a range of the first dimension. The result keeps the whole allocation alive.
@@ -154,6 +166,7 @@ impl Tensor {
         Ok(Self {
             spec: TensorSpec::new(self.dtype(), &shape)?,
             storage: self.storage.slice(rows.start * row_bytes..rows.end * row_bytes),
+            encoding: self.encoding,
         })
     }
 
@@ -164,7 +177,7 @@ impl Tensor {
     pub fn try_into_mut(self) -> Result<TensorMut, Self> {
         match self.storage.try_into_buffer() {
             Ok((buffer, range)) => Ok(TensorMut::from_parts(self.spec, buffer, range.start)),
-            Err(storage) => Err(Self { spec: self.spec, storage }),
+            Err(storage) => Err(Self { storage, ..self }),
         }
     }
 
@@ -182,7 +195,7 @@ impl Tensor {
     /// ```
     pub fn track(self) -> (Self, Released) {
         let (storage, released) = Released::track(self.storage);
-        (Self { spec: self.spec, storage }, released)
+        (Self { storage, ..self }, released)
     }
 }
 

@@ -77,6 +77,20 @@ pub(crate) struct PathStats {
     pub(crate) receive_buffer: usize,
 }
 
+impl PathStats {
+    /// With the window and the counts of `other` added.
+    pub(crate) fn plus(self, other: &Self) -> Self {
+        Self {
+            window: self.window + other.window,
+            bytes_sent: self.bytes_sent + other.bytes_sent,
+            bytes_received: self.bytes_received + other.bytes_received,
+            packets_sent: self.packets_sent + other.packets_sent,
+            packets_lost: self.packets_lost + other.packets_lost,
+            ..self
+        }
+    }
+}
+
 impl Connection {
     pub(super) fn new(
         port: Arc<Port>,

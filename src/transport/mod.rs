@@ -15,6 +15,7 @@ mod streams;
 mod tuning;
 mod udp;
 
+pub use congestion::Congestion;
 pub(crate) use connection::{Connection, Event, PathStats};
 pub(crate) use port::Port;
 pub(crate) use socket::Network;

@@ -10,12 +10,13 @@ use aws_lc_rs::hmac;
 use quinn_proto::{
     AckFrequencyConfig, ClientConfig, EndpointConfig, HashedConnectionIdGenerator,
     MtuDiscoveryConfig, ServerConfig, TransportConfig, VarInt,
+    congestion::{ControllerFactory, CubicConfig},
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
-use super::{Network, congestion};
+use super::{Congestion, Network, congestion};
 use crate::{Credentials, Error, Result};
 
 /// The most UDP payload in one system call, over IPv4 or IPv6.
@@ -32,6 +33,7 @@ const MIN_PACKET_BYTES: u16 = 1200;
 pub(crate) struct Settings {
     pub(crate) network: Network,
     pub(crate) liveness: Duration,
+    pub(crate) congestion: Congestion,
     pub(crate) socket_buffer: usize,
     pub(crate) max_connections: usize,
     /// The most unread bytes on a connection. Credit keeps an honest peer well below it.
@@ -133,7 +135,12 @@ impl Transport {
         let window = VarInt::from_u64(window).unwrap_or(VarInt::MAX);
         // 32 Ethernet packets, as much of the web starts with, or 6 of the largest.
         let initial_window = (6 * u64::from(packet)).max(32 * 1452);
-        let controller = congestion::Factory { initial_window, peer_buffer };
+        let controller: Arc<dyn ControllerFactory + Send + Sync> = match self.settings.congestion {
+            Congestion::Model => Arc::new(congestion::Factory { initial_window, peer_buffer }),
+            Congestion::Cubic => {
+                Arc::new(CubicConfig::default().initial_window(initial_window).clone())
+            }
+        };
 
         let mut config = TransportConfig::default();
         config
@@ -152,7 +159,7 @@ impl Transport {
             .initial_mtu(if route.local { packet } else { MIN_PACKET_BYTES })
             .mtu_discovery_config(Some(discovery))
             .ack_frequency_config(Some(acks))
-            .congestion_controller_factory(Arc::new(controller));
+            .congestion_controller_factory(controller);
         Arc::new(config)
     }
 }

@@ -2,10 +2,7 @@
 
 use bytes::{Buf, Bytes};
 
-use super::{
-    Cursor, Frame, Limits, MAX_INLINE_BYTES, Marker, Message, frame::kind, limits::within,
-    message::Parts,
-};
+use super::{Cursor, Frame, Limits, Marker, Message, frame::kind, message::Parts};
 use crate::{Result, Tensor};
 
 /// Reads one direction of a pipe's stream.
@@ -115,7 +112,7 @@ impl Inline {
         let mut message = Message::new();
         let Parts { descriptor, tensors } = &mut *message.0;
         descriptor.decode(body, limits)?;
-        within(descriptor.byte_len(), MAX_INLINE_BYTES, "inline bytes")?;
+        descriptor.check_inline()?;
         tensors.reserve_exact(descriptor.entries.len());
         Ok(Self { message, partial: Vec::new() })
     }

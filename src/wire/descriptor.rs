@@ -5,7 +5,7 @@ use compact_str::CompactString;
 use smallvec::SmallVec;
 
 use super::{Cursor, Limits, limits::within};
-use crate::{DType, Error, Result, TensorMut, TensorSpec};
+use crate::{DType, Encoding, Error, Result, TensorMut, TensorSpec};
 
 /// What a message and each of its tensors cost in credit beyond their bytes: about the memory of
 /// the structures that hold them, so that a flood of empty messages is bounded too.
@@ -25,12 +25,14 @@ pub struct Descriptor {
     byte_len: u64,
     entries_len: usize,
     longest_name: usize,
+    lossy: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Entry {
     pub(super) name: CompactString,
     pub(super) spec: TensorSpec,
+    pub(super) encoding: Encoding,
 }
 
 impl Descriptor {
@@ -44,17 +46,28 @@ impl Descriptor {
         self.entries.iter().map(|entry| (entry.name.as_str(), &entry.spec))
     }
 
-    /// The size of all the tensors together.
+    /// How each tensor travels, in order.
+    pub fn encodings(&self) -> impl ExactSizeIterator<Item = Encoding> {
+        self.entries.iter().map(|entry| entry.encoding)
+    }
+
+    /// Whether any tensor has a lossy encoding.
+    pub(crate) fn is_lossy(&self) -> bool {
+        self.lossy
+    }
+
+    /// The size of all the tensors together, in memory.
     pub fn byte_len(&self) -> u64 {
         self.byte_len
     }
 
     #[inline]
-    pub(super) fn push(&mut self, name: &str, spec: TensorSpec) {
+    pub(super) fn push(&mut self, name: &str, spec: TensorSpec, encoding: Encoding) {
+        self.lossy |= encoding != Encoding::Exact;
         self.byte_len = self.byte_len.saturating_add(spec.byte_len() as u64);
         self.entries_len += ENTRY_BYTES + name.len() + 8 * spec.shape().len();
         self.longest_name = self.longest_name.max(name.len());
-        self.entries.push(Entry { name: name.into(), spec });
+        self.entries.push(Entry { name: name.into(), spec, encoding });
     }
 
     /// The bytes of the metadata and the tensors.
@@ -83,7 +96,7 @@ impl Descriptor {
         match self.entries.iter().zip(buffers).find(|(entry, buffer)| entry.spec != *buffer.spec())
         {
             None => Ok(()),
-            Some((Entry { name, spec }, buffer)) => Err(Error::invalid(format!(
+            Some((Entry { name, spec, .. }, buffer)) => Err(Error::invalid(format!(
                 "tensor {name:?} is {spec}, but its buffer is {}",
                 buffer.spec()
             ))),
@@ -113,6 +126,14 @@ impl Descriptor {
         }
     }
 
+    /// The rules for a message whose tensors follow its descriptor.
+    pub(super) fn check_inline(&self) -> Result<()> {
+        if self.lossy {
+            return Err(Error::protocol("an inline message has a lossy encoding"));
+        }
+        within(self.byte_len, super::MAX_INLINE_BYTES, "inline bytes")
+    }
+
     fn repeated_name(&self) -> Option<&str> {
         self.entries.get(1)?;
         let names = self.tensors().map(|(name, _)| name).filter(|name| !name.is_empty());
@@ -130,10 +151,10 @@ impl Descriptor {
         out.put_u32_le(self.metadata.len() as u32);
         out.put_slice(&self.metadata);
         out.put_u32_le(self.entries.len() as u32);
-        for Entry { name, spec } in &self.entries {
+        for Entry { name, spec, encoding } in &self.entries {
             out.put_u16_le(name.len() as u16);
             out.put_slice(name.as_bytes());
-            out.put_slice(&[spec.dtype().code(), 0, spec.shape().len() as u8]);
+            out.put_slice(&[spec.dtype().code(), encoding.code(), spec.shape().len() as u8]);
             spec.shape().iter().for_each(|&size| out.put_u64_le(size as u64));
             out.put_u16_le(0);
         }
@@ -165,15 +186,15 @@ impl Descriptor {
         let unknown =
             |what, code| Error::protocol(format!("a tensor has the unknown {what} {code}"));
         let dtype = DType::from_code(dtype).ok_or_else(|| unknown("dtype", dtype))?;
-        if encoding != 0 {
-            return Err(unknown("encoding", encoding));
-        }
+        let encoding =
+            Encoding::from_code(encoding).ok_or_else(|| unknown("encoding", encoding))?;
+        encoding.check(dtype).map_err(Error::protocol)?;
         let mut shape = SmallVec::<[usize; 8]>::new();
         for _ in 0..rank {
             shape.push(usize::try_from(cursor.u64()?).unwrap_or(usize::MAX));
         }
         cursor.short_bytes()?; // Fields of later versions.
-        self.push(name, TensorSpec::new(dtype, &shape)?);
+        self.push(name, TensorSpec::new(dtype, &shape)?, encoding);
         Ok(())
     }
 }

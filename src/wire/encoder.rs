@@ -2,7 +2,7 @@
 
 use bytes::{Bytes, BytesMut};
 
-use super::{Frame, Layout, MAX_INLINE_BYTES, Marker, Message, frame::kind, limits::within};
+use super::{Frame, Layout, Marker, Message, frame::kind};
 use crate::Result;
 
 /// Tensors up to this size are copied beside their descriptor. QUIC searches a stream's chunks
@@ -36,7 +36,7 @@ impl Encoder {
         match frame {
             Frame::Inline(message) => {
                 message.0.descriptor.check_format()?;
-                within(message.0.descriptor.byte_len(), MAX_INLINE_BYTES, "inline bytes")?;
+                message.0.descriptor.check_inline()?;
                 return self.inline(message);
             }
             Frame::Striped { descriptor, stripe_shift, .. } => {

@@ -8,7 +8,8 @@ use crate::{Error, ErrorKind, Result, Tensor, TensorMut};
 
 /// Metadata and a list of named tensors, which arrive whole or not at all.
 ///
-/// Cloning a message shares its tensors' bytes.
+/// Cloning a message shares its tensors' bytes. One that is received and sent on whole travels in
+/// the encodings that it came in.
 ///
 /// ```
 /// use tensorduct::{Message, Tensor};
@@ -45,7 +46,7 @@ impl Message {
     /// Appends a tensor. Sending fails if two tensors share a name, unless it is empty.
     #[must_use]
     pub fn with_tensor(mut self, name: impl AsRef<str>, tensor: Tensor) -> Self {
-        self.0.descriptor.push(name.as_ref(), tensor.spec().clone());
+        self.0.descriptor.push(name.as_ref(), tensor.spec().clone(), tensor.encoding());
         self.0.tensors.push(tensor);
         self
     }

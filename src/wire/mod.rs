@@ -30,6 +30,7 @@ mod descriptor;
 mod encoder;
 mod frame;
 mod greeting;
+mod layout;
 mod limits;
 mod message;
 mod stripe;
@@ -39,8 +40,9 @@ pub use decoder::Decoder;
 pub use encoder::Encoder;
 pub use frame::{Frame, Reason};
 pub use greeting::{Hello, Marker};
+pub use layout::Layout;
 pub use limits::Limits;
-pub use stripe::{Layout, StripeHeader};
+pub use stripe::StripeHeader;
 
 pub(crate) use cursor::Cursor;
 pub use descriptor::Descriptor;

@@ -22,6 +22,10 @@ fn every_common_form_gives_the_same_graph() {
         ",src,dst,weight\n0,3,1,0.5\n1,12,0,0.25\n2,3,1,\n",
         "3 1 {'weight': 2}\n12 0 {}\n3 1 {}\n",
         "3.000e+00 1.000e+00\n1.200e+01 0.000e+00\n3.0 1.0\n",
+        "# source -> target\n3 1 7\n12 0 7\n3 1 7\n",
+        "# dst,src\n1 3\n0 12\n1 3\n",
+        "# edges from papers to the papers they cite\n3 1\n12 0\n3 1\n",
+        "start,end,src,dst\n5,6,3,1\n5,7,12,0\n6,9,3,1\n",
         "sep=;\nfrom;to;weight\n3;1;0,5\n12;0;1,5\n3;1;2\n;;\n",
     ];
     for text in forms {
@@ -50,6 +54,8 @@ fn no_edge_vanishes_and_none_is_guessed() {
         ("0;1\n1.000;3\n", "line 2"),
         ("0,5,6\n1,7,8\n", "counts the lines"),
         ("a,b\nc,d\n", "not an edge"),
+        (",node1,node2\n0,3,1\n2,12,0\n", "which columns"),
+        ("# dst src\n1 3 0.5\n", "which columns"),
         ("", "no edges"),
         ("%%MatrixMarket matrix\n3 3 1\n1 2\n", "Matrix Market"),
     ];

@@ -72,10 +72,7 @@ async fn many_samplers_reach_many_trainers() {
         assert!(trainer.recv().await.unwrap().is_none());
     };
     use futures::future::join_all;
-    tokio::join!(
-        join_all((0..3).map(|rank| sample(rank))),
-        join_all((0..).zip(trainers).map(|pair| train(pair)))
-    );
+    tokio::join!(join_all((0..3).map(&sample)), join_all((0..).zip(trainers).map(&train)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -118,6 +115,23 @@ async fn a_dead_sampler_is_named_and_its_successor_carries_on() {
     successor.send(0, &tagged(2)).await.unwrap();
     successor.end_epoch().await.unwrap();
     alive.end_epoch().await.unwrap();
+    assert_eq!(read_epoch(&mut receiver, 1).await, [2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_epoch_whose_only_sampler_died_still_ends() {
+    let cluster = Cluster::simulated(5, 0.0);
+    let (mut receiver, [doomed], _endpoints) = join(&cluster).await;
+    doomed.send(0, &tagged(1)).await.unwrap();
+    receiver.recv().await.unwrap();
+    drop(doomed);
+    assert_eq!(receiver.recv().await.unwrap_err().rank(), Some(0));
+    let endpoint = cluster.endpoint(4);
+    let mut successor =
+        Sender::connect(&endpoint, 0, [(0, receiver.local_addr())]).await.unwrap().start_at(1);
+    successor.send(0, &tagged(2)).await.unwrap();
+    successor.end_epoch().await.unwrap();
+    assert_eq!(read_epoch(&mut receiver, 0).await, [0; 0]);
     assert_eq!(read_epoch(&mut receiver, 1).await, [2]);
 }
 

@@ -79,11 +79,14 @@ async fn a_feature_that_memory_cannot_back_is_an_error() {
 }
 
 #[tokio::test]
-async fn a_barrier_names_who_is_missing() {
+async fn a_barrier_that_timed_out_fails_for_a_late_worker_too() {
     let name = &unique("barrier");
     let _server = publish(name, 2).await.unwrap();
-    let (first, second) = (attach(name).await, attach(name).await);
-    assert_eq!(fails(first.barrier_within(ms(20)).await, ErrorKind::TimedOut, &[]).rank(), Some(1));
+    let first = attach(name).await;
+    fails(first.barrier_within(ms(20)).await, ErrorKind::TimedOut, &["missing: 1"]);
+    let second = attach(name).await;
+    fails(second.barrier().await, ErrorKind::TimedOut, &["missing: 1"]);
+    tokio::try_join!(first.barrier(), second.barrier()).unwrap();
     drop(second);
     assert_eq!(first.barrier().await.unwrap_err().rank(), Some(1));
 }

@@ -54,6 +54,27 @@ async fn a_snapshot_is_plain_safetensors_and_a_damaged_one_changes_no_table() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_save_destroys_neither_the_last_copy_of_a_table_nor_anyone_elses_files() {
+    let directory = tempfile::tempdir().unwrap();
+    let foreign = directory.path().join("s/1000/model.pt");
+    fs::create_dir_all(foreign.parent().unwrap()).unwrap();
+    fs::write(&foreign, "theirs").unwrap();
+    let mut rig = Rig::with(&Cluster::simulated(1, 0.0), 1, |_| saving_to(&directory)).await;
+    let (kv, spec) = (rig.client(0).await, column("t", 2).rule(Rule::sgd(0.1 / 7.0)));
+    kv.create(spec.clone()).await.unwrap();
+    kv.save("s").await.unwrap();
+
+    rig.restart(0, saving_to(&directory)).await;
+    let kv = rig.client(1).await;
+    fails(kv.save("s").await, ErrorKind::AlreadyExists, &["\"t\"", "restore it first"]);
+    kv.restore("s").await.unwrap();
+    kv.create(spec).await.unwrap();
+    kv.delete("t").await.unwrap();
+    kv.save("s").await.unwrap();
+    assert_eq!(fs::read(foreign).unwrap(), b"theirs");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_save_that_cannot_write_leaves_the_last_snapshot() {
     let directory = tempfile::tempdir().unwrap();
     let own = |id: u8| directory.path().join(id.to_string());

@@ -1,10 +1,12 @@
-//! A tensorduct pipe, at its defaults.
+//! A tensorduct pipe, at its defaults unless the contender's name gives a setting.
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use tensorduct::{ClusterKey, Credentials, DType, Endpoint, Message, Pipe, Tensor};
+use tensorduct::{
+    ClusterKey, Config, Credentials, DType, Encoding, Endpoint, Message, Pipe, Tensor,
+};
 
-use super::Peer;
+use super::{INT8, LANES, Peer, SMALL_BUFFERS};
 use crate::worker::{Job, announce};
 use crate::workload::{Pattern, receipt};
 
@@ -13,6 +15,7 @@ const TENSOR: &str = "x";
 
 pub struct PipePeer {
     pipe: Pipe,
+    int8: bool,
     _endpoint: Endpoint,
 }
 
@@ -48,7 +51,7 @@ impl Peer for PipePeer {
     async fn connect(job: &Job) -> Result<Self> {
         let endpoint = endpoint(job)?;
         let pipe = endpoint.connect(job.address).await?;
-        Ok(Self { pipe, _endpoint: endpoint })
+        Ok(Self { pipe, int8: job.contender == INT8, _endpoint: endpoint })
     }
 
     async fn echo(&mut self, payload: &Bytes) -> Result<Message> {
@@ -56,7 +59,11 @@ impl Peer for PipePeer {
     }
 
     async fn burst(&mut self, payload: &Bytes, count: usize) -> Result<Message> {
-        let tensor = tensor(payload.clone())?;
+        let tensor = match self.int8 {
+            true => Tensor::from_bytes(DType::F32, &[payload.len() / 4], payload.clone())?
+                .with_encoding(Encoding::Int8)?,
+            false => tensor(payload.clone())?,
+        };
         for _ in 0..count {
             self.pipe.send(Message::new().with_tensor(TENSOR, tensor.clone())).await?;
         }
@@ -79,7 +86,12 @@ pub fn server_endpoint(job: &Job) -> Result<Endpoint> {
 }
 
 pub fn endpoint(job: &Job) -> Result<Endpoint> {
-    Ok(Endpoint::new(Credentials::from_key_file(job.scratch.join(KEY_FILE))?)?)
+    let config = match &*job.contender {
+        LANES => Config::default().lanes(16),
+        SMALL_BUFFERS => Config::default().socket_buffer(208 << 10),
+        _ => Config::default(),
+    };
+    Ok(Endpoint::with_config(Credentials::from_key_file(job.scratch.join(KEY_FILE))?, config)?)
 }
 
 pub fn tensor(bytes: Bytes) -> Result<Tensor> {

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::report::{self, Verdict};
+use crate::report::{self, at_least, at_most};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -118,22 +118,4 @@ pub fn median(values: impl Iterator<Item = Option<f64>>) -> Result<f64> {
 
 pub fn millions(rate: f64) -> String {
     format!("{:.2}", rate / 1e6)
-}
-
-pub fn at_least(case: &str, what: &str, ratio: f64, target: f64) -> Verdict {
-    verdict(case, what, ratio, format!("≥ {target:.2}"), ratio >= target)
-}
-
-pub fn at_most(case: &str, what: &str, ratio: f64, target: f64) -> Verdict {
-    verdict(case, what, ratio, format!("≤ {target:.2}"), ratio <= target)
-}
-
-fn verdict(case: &str, what: &str, ratio: f64, target: String, met: bool) -> Verdict {
-    [
-        case.into(),
-        what.into(),
-        format!("{ratio:.3}"),
-        target,
-        if met { "met" } else { "MISSED" }.into(),
-    ]
 }

@@ -1,5 +1,9 @@
 //! One file for each subcommand.
 
 pub mod dgl;
+pub mod encodings;
+pub mod graph;
 pub mod pipes;
 pub mod rpc;
+pub mod sweep;
+pub mod wan;

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use crate::case::{Bar, Case, Entry, Unit};
 use crate::network::Network;
+use crate::peers::SMALL_BUFFERS;
 use crate::worker::Flavor;
 use crate::workload::{Pattern, Workload};
 
-const OURS: &str = "tensorduct";
+pub const OURS: &str = "tensorduct";
 const ALL: &[&str] = &[OURS, "tcp", "rustls", "tonic", "quinn"];
 
 pub fn cases() -> Vec<Case> {
@@ -44,6 +45,15 @@ pub fn cases() -> Vec<Case> {
             bars: vec![beat("tonic", 1.1)],
         },
         Case {
+            name: "small-buffers",
+            title: "40 MB echo on loopback with socket buffers of 208 KiB, one thread a process",
+            network: Network::loopback,
+            flavor: Flavor::CurrentThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: Entry::each(&[SMALL_BUFFERS, "tonic"], large),
+            bars: vec![Bar::Speed { of: SMALL_BUFFERS, over: "tonic", at_least: Some(1.0) }],
+        },
+        Case {
             name: "round-trip",
             title: "64-byte round trip on loopback, one thread a process",
             network: Network::loopback,
@@ -77,8 +87,8 @@ pub fn cases() -> Vec<Case> {
             flavor: Flavor::CurrentThread,
             unit: Unit::MegabytesPerSecond,
             entries: vec![
-                Entry { label: "400 MB", contender: OURS, workload: echo(400_000_000, 0) },
-                Entry { label: "40 MB", contender: OURS, workload: large },
+                Entry::new("400 MB", OURS, echo(400_000_000, 0)),
+                Entry::new("40 MB", OURS, large),
             ],
             bars: vec![Bar::Speed { of: "400 MB", over: "40 MB", at_least: Some(0.8) }],
         },
@@ -99,6 +109,6 @@ pub fn echo(bytes: usize, millis: u64) -> Workload {
     Workload { pattern: Pattern::Echo, bytes, min_rounds: 4, min_time }
 }
 
-fn beat(peer: &'static str, ratio: f64) -> Bar {
+pub fn beat(peer: &'static str, ratio: f64) -> Bar {
     Bar::Speed { of: OURS, over: peer, at_least: Some(ratio) }
 }

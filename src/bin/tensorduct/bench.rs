@@ -8,7 +8,7 @@ use std::{
 use rand::{RngExt, rngs::SmallRng};
 use serde_json::json;
 use tensorduct::{
-    Address, DType, Endpoint, Error, ErrorKind, Message, Pipe, Result, Tensor, TensorMut,
+    Address, DType, Encoding, Endpoint, Error, ErrorKind, Message, Pipe, Result, Tensor, TensorMut,
     rpc::Client,
 };
 
@@ -35,6 +35,9 @@ pub(crate) struct Args {
     /// How many echoes to time [default: at least 6, and at least 2 seconds' worth]
     #[arg(long, value_name = "N")]
     rounds: Option<NonZeroUsize>,
+    /// How the tensor travels, both ways: exact, f16, bf16 or int8
+    #[arg(long, value_name = "E", default_value_t)]
+    encoding: Encoding,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -62,7 +65,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             (server.credentials.clone(), server.address.clone(), Some(server))
         }
     };
-    let tensor = random(&[args.bytes / 4])?;
+    let tensor = random(&[args.bytes / 4])?.with_encoding(args.encoding)?;
     let endpoint = Endpoint::with_config(credentials, args.node.config())?;
     let rounds = as_client(&endpoint, async {
         match args.via {
@@ -76,7 +79,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 // A round may take as long as the link needs. A dead server still ends it.
                 let client = Client::new(&endpoint, &address)?.with_timeout(Duration::MAX);
                 endpoint.ping(&address).await?;
-                time(&args, &tensor, async |tensor| Ok(client.call(Echo(tensor)).await?)).await
+                time(&args, &tensor, async |tensor| {
+                    Ok(client.call(Echo { tensor, encoding: args.encoding.to_string() }).await?)
+                })
+                .await
             }
         }
     });
@@ -104,13 +110,25 @@ async fn time(
         let reply = echo(tensor.clone()).await?;
         rounds.push(start.elapsed().as_secs_f64());
         let sent = tensor.clone();
-        let verify = move || {
-            if reply == sent { Ok(()) } else { Err(wrong("the echo differs from what was sent")) }
-        };
+        let verify = move || verify(&sent, &reply);
         // A long comparison must not keep the connection waiting.
         if args.bytes > 1 << 20 { blocking(verify).await? } else { verify()? }
     }
     Ok(rounds)
+}
+
+/// A lossy echo may be off by a step of its encoding, for values within ±1.
+fn verify(sent: &Tensor, reply: &Tensor) -> Result<()> {
+    let step = match sent.encoding() {
+        Encoding::Exact if reply == sent => return Ok(()),
+        Encoding::F16 => 1.0 / 2048.0,
+        Encoding::Bf16 => 1.0 / 256.0,
+        Encoding::Int8 => 1.0 / 127.0,
+        _ => return Err(wrong("the echo differs from what was sent")),
+    };
+    let mut pairs = sent.as_slice::<f32>()?.iter().zip(reply.as_slice::<f32>()?);
+    let close = reply.spec() == sent.spec() && pairs.all(|(sent, got)| (sent - got).abs() <= step);
+    close.then_some(()).ok_or_else(|| wrong("the echo differs by more than its encoding allows"))
 }
 
 fn report(args: &Args, mut rounds: Vec<f64>) -> Result<()> {

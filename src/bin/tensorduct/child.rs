@@ -35,6 +35,7 @@ impl LocalServer {
             .args(["--listen", "127.0.0.1:0", "--until-eof", "--key"])
             .arg(&path)
             .args(node.socket_buffer.map(|bytes| format!("--socket-buffer={bytes}")))
+            .args(node.cubic.then_some("--cubic"))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use tensorduct::{Address, Config, Credentials, Endpoint, Error, ErrorKind, Result};
+use tensorduct::{Address, Config, Congestion, Credentials, Endpoint, Error, ErrorKind, Result};
 use tokio::io::AsyncReadExt;
 
 const KEY_VARIABLE: &str = "TENSORDUCT_KEY_FILE";
@@ -41,6 +41,12 @@ pub(crate) struct Node {
     /// The size to ask for the socket's buffers [default: 4194304]
     #[arg(long, value_name = "BYTES")]
     pub(crate) socket_buffer: Option<usize>,
+    /// How many connections to make to each server [default: 1]
+    #[arg(long, value_name = "N")]
+    lanes: Option<usize>,
+    /// Send under Cubic, instead of the default congestion control
+    #[arg(long)]
+    pub(crate) cubic: bool,
 }
 
 /// How a server listens.
@@ -69,6 +75,12 @@ impl Node {
         }
         if let Some(bytes) = self.socket_buffer {
             config = config.socket_buffer(bytes);
+        }
+        if let Some(count) = self.lanes {
+            config = config.lanes(count);
+        }
+        if self.cubic {
+            config = config.congestion(Congestion::Cubic);
         }
         config
     }

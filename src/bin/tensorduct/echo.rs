@@ -20,7 +20,11 @@ pub(crate) struct Args {
 
 /// The method that `bench --via rpc` calls.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Echo(pub(crate) Tensor);
+pub(crate) struct Echo {
+    pub(crate) tensor: Tensor,
+    /// The name of the encoding to reply in.
+    pub(crate) encoding: String,
+}
 
 impl Method for Echo {
     const NAME: &str = "echo";
@@ -31,7 +35,9 @@ impl Method for Echo {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let endpoint = args.node.endpoint()?;
     let listener = endpoint.listen(&args.serving.listen).await?;
-    let router = Router::new(()).method(|_, Echo(tensor)| async { Ok(tensor) });
+    let router = Router::new(()).method(|_, Echo { tensor, encoding }| async move {
+        tensor.with_encoding(encoding.parse()?)
+    });
     let _server = router.serve(&endpoint, listener.local_addr()).await?;
     let stop = args.serving.announce(listener.local_addr())?;
     let mut pipes = JoinSet::new();

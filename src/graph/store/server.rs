@@ -167,6 +167,8 @@ impl State {
     async fn visit(&self, channel: Channel) -> Result<()> {
         let result = match channel.recv().await {
             Ok(None) => return Ok(()),
+            // It gave up while the graph was being published, so it never was a worker.
+            Ok(Some((Opening::Join, _))) if channel.has_hung_up() => return Ok(()),
             Ok(Some((Opening::Join, _))) => self.host(&channel).await,
             Ok(Some((Opening::Ask { ticket, request }, fds))) => {
                 self.answer(&channel, ticket, request, fds).await

@@ -11,7 +11,7 @@ use std::{
 
 use futures::FutureExt;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, Semaphore, watch},
     time::{Instant, sleep, timeout_at},
 };
 
@@ -20,11 +20,14 @@ use crate::{
     Error, ErrorKind, Result,
     kv::protocol::{Addressed, Answer, ClientId, Push, Session, Step},
     rpc::{self, CallError, CallReceiver, CallSender, Method},
-    sync::lock,
+    sync::{bounded, lock},
 };
 
 /// A step that breaks this many streams will break the next too.
 const MAX_BREAKS: u32 = 8;
+
+/// An eighth of the pipes that a server allows by default.
+const MAX_FOLLOWERS: usize = 128;
 
 type Stream = (CallSender<Session>, CallReceiver<Session>);
 
@@ -38,6 +41,8 @@ pub(super) struct Link {
     queue: Mutex<Queue>,
     /// Tells the task of a new step, or of the end.
     work: Notify,
+    /// For calls that wait at the server for a step, so that they leave the session a pipe.
+    followers: Semaphore,
     /// The number of the last step that has an outcome.
     settled: watch::Sender<u64>,
     /// The last step that was given up on, and why. The server may never see it.
@@ -79,6 +84,7 @@ impl Link {
             incarnation: 0,
             queue,
             work: Notify::new(),
+            followers: Semaphore::new(MAX_FOLLOWERS),
             settled: watch::Sender::new(0),
             abandoned: watch::Sender::new(None),
         };
@@ -139,9 +145,18 @@ impl Link {
         let stranded =
             abandoned.wait_for(|last| last.as_ref().is_some_and(|(step, _)| *step >= after));
         let stranded = stranded.map(|last| last.ok()?.clone());
+        let send = async {
+            if after == 0 {
+                return self.send(call, timeout).await;
+            }
+            let began = Instant::now();
+            // Past its deadline a call goes without a turn, and fails at once.
+            let _turn = timeout_at(began + bounded(timeout), self.followers.acquire()).await;
+            self.send(call, timeout.saturating_sub(began.elapsed())).await
+        };
         tokio::select! {
             biased;
-            reply = self.send(call, timeout) => reply,
+            reply = send => reply,
             Some((_, error)) = stranded, if after > 0 => Err(error),
         }
     }

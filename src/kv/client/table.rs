@@ -6,7 +6,7 @@ use futures::future::try_join_all;
 
 use super::{Ack, Client};
 use crate::{
-    DType, Error, ErrorKind, Result, SharedTensor, Tensor, TensorMut, TensorSpec,
+    DType, Encoding, Error, ErrorKind, Result, SharedTensor, Tensor, TensorMut, TensorSpec,
     kv::{
         Rule,
         manifest::check_tiling,
@@ -27,6 +27,8 @@ const PIECE_BYTES: usize = 64 << 20;
 pub struct Table {
     client: Client,
     pub(super) layout: Arc<Layout>,
+    pushes: Encoding,
+    pulls: Encoding,
 }
 
 #[derive(Debug)]
@@ -77,7 +79,22 @@ impl Table {
         Ok(Self {
             client: client.clone(),
             layout: Arc::new(Layout { shards: shards.collect(), definition, spec }),
+            pushes: Encoding::Exact,
+            pulls: Encoding::Exact,
         })
+    }
+
+    /// Makes this handle's pushes travel in a lossy `encoding`. Fails unless the table is `f32`.
+    pub fn with_push_encoding(self, encoding: Encoding) -> Result<Self> {
+        Ok(Self {
+            pushes: encoding.check(self.dtype()).map_err(|error| self.about(error))?,
+            ..self
+        })
+    }
+
+    /// Makes this handle's pulls travel in a lossy `encoding`. Fails unless the table is `f32`.
+    pub fn with_pull_encoding(self, encoding: Encoding) -> Result<Self> {
+        Ok(Self { pulls: encoding.check(self.dtype()).map_err(|error| self.about(error))?, ..self })
     }
 
     /// The table's name.
@@ -125,6 +142,7 @@ impl Table {
         self.layout.spec.check_rows(ids.len(), rows).map_err(|error| self.about(error))?;
         let room = self.client.reserve(rows.byte_len() + size_of_val(ids)).await?;
         let (bytes, width) = (rows.as_bytes()?, self.layout.spec.row_bytes());
+        let encoding = if self.pushes == Encoding::Exact { rows.encoding() } else { self.pushes };
         let push = |Part { shard, ids, places }| {
             let rows = match places {
                 None => rows.clone(),
@@ -137,7 +155,10 @@ impl Table {
                     part.freeze()
                 }
             };
-            Ok((shard.server, Push { table: shard.table.clone(), ids, rows }))
+            Ok((
+                shard.server,
+                Push { table: shard.table.clone(), ids, rows: rows.with_encoding(encoding)? },
+            ))
         };
         Ok(self.client.commit(
             self.name(),
@@ -242,8 +263,12 @@ impl Table {
 
     async fn fetch(&self, shard: &Shard, rows: Selection) -> Result<Tensor> {
         let (link, count) = (self.client.link(shard.server), rows.len());
-        let rows =
-            link.call(Pull { table: shard.table.clone(), rows }, self.client.timeout).await?;
+        let rows = link
+            .call(
+                Pull { table: shard.table.clone(), rows, encoding: self.pulls.code() },
+                self.client.timeout,
+            )
+            .await?;
         self.layout
             .spec
             .check_rows(count, &rows)

@@ -88,10 +88,12 @@ async fn describe(context: Context<State>, call: Addressed<Describe>) -> Result<
 
 async fn pull(context: Context<State>, call: Addressed<Pull>) -> Result<Tensor> {
     let name = call.request.table.name.clone();
-    let Pull { table, rows } = admit(&context, call, Access::Read, Some(&name)).await?;
+    let Pull { table, rows, encoding } = admit(&context, call, Access::Read, Some(&name)).await?;
+    // A client can read any encoding in place of one that this version lacks.
+    let encoding = crate::Encoding::from_code(encoding).unwrap_or_default();
     let shard = context.state().tables.get(&table)?.shard.clone().read_owned().await;
     let bytes = rows.len().saturating_mul(shard.values().spec().row_bytes());
-    heavy(bytes, move || shard.pull(&rows)).await
+    heavy(bytes, move || shard.pull(&rows)).await?.with_encoding(encoding)
 }
 
 async fn barrier(context: Context<State>, call: Addressed<Barrier>) -> Result<()> {

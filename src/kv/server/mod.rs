@@ -94,7 +94,8 @@ impl Server {
     }
 
     /// As [`create`](Self::create), for the rows that `spec` places on server `id` of `servers`.
-    /// Each of the other servers must do the same.
+    /// Each of the other servers must do the same. After a restart this makes the rows afresh,
+    /// beside the others' trained rows, so restore a snapshot then.
     ///
     /// # Cancel safety
     ///

@@ -189,7 +189,10 @@ async fn apply(
     };
     let bytes = push.as_ref().map_or(0, |push| push.rows.byte_len());
     let target = match push.map(|push| find(&push).map(|entry| (entry, push))) {
-        Some(Ok((entry, push))) => Ok(Some((entry.shard.clone().write_owned().await, push))),
+        Some(Ok((entry, push))) => {
+            let _open = entry.gate.read().await;
+            Ok(Some((entry.shard.clone().write_owned().await, push)))
+        }
         Some(Err(error)) => Err(error),
         None => Ok(None),
     };

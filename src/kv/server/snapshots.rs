@@ -66,7 +66,7 @@ impl Snapshot {
                 }
                 Ok(version)
             }
-            Stage::Commit(manifest) => self.commit(&manifest).map(|()| manifest.version),
+            Stage::Commit(manifest) => self.commit(tables, &manifest).map(|()| manifest.version),
             Stage::Prune(version) => self.remove(|other| other < version).map(|()| version),
             Stage::Discard(version) => {
                 // The empty directory keeps the number from being used again, which would let
@@ -131,6 +131,7 @@ impl Snapshot {
     }
 
     fn write(&self, version: u64, index: usize, entry: &Entry) -> Result<()> {
+        let shut = entry.gate.blocking_write();
         let (shard, rows) = (entry.shard.blocking_read(), &entry.info.rows);
         let metadata = [
             ("tensorduct.format", FORMAT.to_string()),
@@ -154,11 +155,11 @@ impl Snapshot {
             })?;
         }
         // Pushes need not wait for the disk.
-        drop(shard);
+        drop((shard, shut));
         writer.commit()
     }
 
-    fn commit(&self, manifest: &Manifest) -> Result<()> {
+    fn commit(&self, tables: &Tables, manifest: &Manifest) -> Result<()> {
         manifest.check()?;
         let _turn = lock(&COMMITTING);
         if self.committed().is_some_and(|newer| newer > manifest.version) {
@@ -166,6 +167,19 @@ impl Snapshot {
                 ErrorKind::AlreadyExists,
                 "a later save of this name finished first",
             ));
+        }
+        // Servers that restarted empty must not replace the snapshot that would refill them.
+        let mut old = self
+            .manifest()
+            .into_iter()
+            .flat_map(|old| old.tables)
+            .map(|table| table.definition.name);
+        let kept = |name: &str| manifest.tables.iter().any(|table| table.definition.name == name);
+        if let Some(name) = old.find(|name| !kept(name) && !tables.was_deleted(name)) {
+            let text = format!(
+                "the snapshot holds table {name:?}, which this save lacks; restore it first, or save under another name"
+            );
+            return Err(Error::new(ErrorKind::AlreadyExists, text));
         }
         let path = self.0.join(MANIFEST);
         let write = || {
@@ -185,13 +199,7 @@ impl Snapshot {
             .filter(|&version| unwanted(version) && Some(version) != keep)
         {
             let path = self.0.join(version.to_string());
-            match fs::remove_dir_all(&path) {
-                // Servers that share the directory all remove it.
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    return Err(cannot("remove", &path)(error));
-                }
-                _ => {}
-            }
+            remove_version(&path).map_err(cannot("remove", &path))?;
         }
         Ok(())
     }
@@ -209,6 +217,28 @@ impl Snapshot {
             Err(error) => Err(cannot("list", &self.0)(error)),
         }
     }
+}
+
+/// Leaves alone whatever a save did not write.
+fn remove_version(directory: &Path) -> io::Result<()> {
+    use io::ErrorKind::{DirectoryNotEmpty, NotADirectory, NotFound};
+    // Servers that share the directory all remove it.
+    let lenient = |result: io::Result<()>| match result {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory | DirectoryNotEmpty) => {
+            Ok(())
+        }
+        result => result,
+    };
+    let ours = |name: &str| {
+        name.starts_with(Staged::PREFIX)
+            || name.starts_with("table") && name.contains("-rows") && name.ends_with(".safetensors")
+    };
+    lenient(fs::read_dir(directory).and_then(|entries| {
+        let mut files =
+            entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(ours));
+        files.try_for_each(|file| lenient(fs::remove_file(file.path())))
+    }))?;
+    lenient(fs::remove_dir(directory))
 }
 
 /// Copies the rows that `file`, which holds `rows`, has in common with `shard`.

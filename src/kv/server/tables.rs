@@ -1,7 +1,7 @@
 //! A server's shards by name, within its memory limit.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     ops::Range,
     sync::{
         Arc, Mutex,
@@ -30,6 +30,8 @@ pub(super) struct Tables {
     entries: Mutex<BTreeMap<String, Arc<Entry>>>,
     /// Held while a table is built, so that two clients do not build it twice.
     pub(super) building: tokio::sync::Mutex<()>,
+    /// The names of the latest tables that were deleted, which a save may therefore leave out.
+    deleted: Mutex<VecDeque<String>>,
     used: Arc<AtomicU64>,
     limit: u64,
 }
@@ -37,6 +39,8 @@ pub(super) struct Tables {
 pub(super) struct Entry {
     pub(super) info: ShardInfo,
     pub(super) shard: Arc<RwLock<Shard>>,
+    /// A save shuts this. Pushes wait here, since one that waited for `shard` would block pulls.
+    pub(super) gate: RwLock<()>,
     pub(super) complete: AtomicBool,
     _memory: Reservation,
 }
@@ -57,6 +61,7 @@ impl Tables {
             config,
             entries: Mutex::default(),
             building: tokio::sync::Mutex::new(()),
+            deleted: Mutex::default(),
             used: Arc::default(),
             limit,
         }
@@ -127,6 +132,7 @@ impl Tables {
         let info = ShardInfo { definition, rows, generation: rand::random(), complete: false };
         Ok(Arc::new(Entry {
             info,
+            gate: RwLock::new(()),
             complete: AtomicBool::new(false),
             shard: Arc::new(RwLock::new(shard)),
             _memory: memory,
@@ -170,7 +176,15 @@ impl Tables {
         });
         let old = same.then(|| entries.remove(&table.name));
         drop(entries);
-        drop(old);
+        if old.is_some() {
+            let mut deleted = lock(&self.deleted);
+            deleted.truncate(4095);
+            deleted.push_front(table.name);
+        }
+    }
+
+    pub(super) fn was_deleted(&self, name: &str) -> bool {
+        lock(&self.deleted).iter().any(|deleted| deleted == name)
     }
 }
 

@@ -13,6 +13,9 @@ pub(crate) struct Staged {
 }
 
 impl Staged {
+    /// How the name of a file that is being written starts, where it needs one.
+    pub(crate) const PREFIX: &str = ".tensorduct-";
+
     pub(crate) fn create(target: &Path) -> io::Result<Self> {
         #[cfg(target_os = "linux")]
         if let Some(file) = unnamed::create(directory(target)) {
@@ -57,7 +60,7 @@ pub(crate) fn sync_directory(directory: &Path) -> io::Result<()> {
 
 fn hidden() -> Builder<'static, 'static> {
     let mut builder = Builder::new();
-    builder.prefix(".tensorduct-").suffix(".partial");
+    builder.prefix(Staged::PREFIX).suffix(".partial");
     builder
 }
 

@@ -23,6 +23,24 @@ use quinn_proto::{
     congestion::{Controller, ControllerFactory},
 };
 
+/// How an endpoint decides how fast to send.
+///
+/// ```
+/// use tensorduct::{Config, Congestion};
+///
+/// let config = Config::default().congestion(Congestion::Cubic);
+/// ```
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Congestion {
+    /// Follows the path's measured rate and round trip. It keeps queues short, and tolerates a few
+    /// percent of random loss.
+    #[default]
+    Model,
+    /// Cubic (RFC 9438), which takes every loss for congestion. It is slow on long or lossy links.
+    Cubic,
+}
+
 /// Makes the controller of one connection, and a new one if its path changes.
 #[derive(Debug)]
 pub(super) struct Factory {

@@ -1,0 +1,189 @@
+//! The real pipes on simulated links. Time is the network's own, so the machine does not matter.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use tensorduct::sim::{Link, Network};
+use tensorduct::{ClusterKey, Config, Credentials, DType, Endpoint, Message, Pipe, Tensor};
+use tokio::task::JoinSet;
+
+use crate::report::{self, at_least};
+
+/// `Config::memory_budget`'s default.
+const BUDGET: f64 = (256 << 20) as f64;
+
+/// A packet's UDP payload, and its size on the link.
+const PACKET: [f64; 2] = [1452.0, 1480.0];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Seeds the random links, and every link's losses
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u64,
+    /// How many random links to add to the grid
+    #[arg(long, value_name = "N", default_value_t = 40)]
+    random: usize,
+    /// Leave out links that hold more than this in a round trip, which take minutes
+    #[arg(long, value_name = "BYTES", default_value_t = BUDGET)]
+    largest: f64,
+    /// Run only this link
+    #[arg(long, value_name = "MBIT,RTT_MS,LOSS_PERCENT", value_delimiter = ',')]
+    link: Vec<f64>,
+}
+
+/// Two pipes that send without pause, so that one's wait for a grant leaves no gap.
+struct Flow {
+    network: Network,
+    slowness: u32,
+    observer: Pipe,
+    _tasks: JoinSet<tensorduct::Result<()>>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let mut points = Vec::new();
+    for mbit in [10.0, 100.0, 1000.0, 10_000.0] {
+        for millis in [0.1, 1.0, 10.0, 100.0, if mbit > 5000.0 { 200.0 } else { 300.0 }] {
+            points.extend([0.0, 1.0, 3.0].map(|loss| [mbit, millis, loss]));
+        }
+    }
+    let rng = &mut StdRng::seed_from_u64(options.seed);
+    let random = |_| {
+        [
+            10.0 * 1000_f64.powf(rng.random()),
+            0.1 * 3000_f64.powf(rng.random()),
+            rng.random_range(0.0..3.0),
+        ]
+    };
+    points.extend((0..options.random).map(random));
+    if let Ok(point) = options.link[..].try_into() {
+        points = vec![point];
+    }
+
+    println!(
+        "| Mbit/s | Round trip, ms | Loss, % | Share of the link | Dropped at the queue, % |\n|---|---|---|---|---|"
+    );
+    let mut worst = f64::INFINITY;
+    for [mbit, millis, loss] in points {
+        let link =
+            Link { loss: loss / 100.0, ..Link::new(mbit, Duration::from_secs_f64(millis / 1e3)) };
+        if path_bytes(&link) <= options.largest {
+            let (share, dropped) = steady(options.seed, link)?;
+            println!(
+                "| {mbit:.0} | {millis:.1} | {loss:.1} | {share:.3} | {:.2} |",
+                dropped * 100.0
+            );
+            worst = worst.min(share);
+        }
+    }
+    let mut bars = vec![at_least("sweep", "the least share of a link", worst, 0.8)];
+    for (mbit, millis) in
+        [(1000.0, 20), (200.0, 100)].into_iter().filter(|_| options.link.is_empty())
+    {
+        let link = Link::new(mbit, Duration::from_millis(millis));
+        for (dark, what) in
+            [(false, "share 3 s after the rate halves"), (true, "share 3 s after 3 s of darkness")]
+        {
+            bars.push(at_least(
+                &format!("{mbit} Mbit/s, {millis} ms"),
+                what,
+                upset(options.seed, link, dark)?,
+                0.8,
+            ));
+        }
+    }
+    println!("\n{}", report::bars(&bars));
+    Ok(())
+}
+
+/// The share of the link once the flow has settled, and the share of all packets that overflowed.
+#[tokio::main(flavor = "current_thread", start_paused = true)]
+async fn steady(seed: u64, link: Link) -> Result<(f64, f64)> {
+    let flow = Flow::start(seed, link).await?;
+    let packets = |count: f64| {
+        Duration::from_secs_f64(count * PACKET[1] * 8e-6 / link.mbit)
+            .max(Duration::from_millis(100))
+    };
+    flow.wait((link.round_trip * 25).max(packets(3000.0))).await;
+    let share = flow.share(&link, (link.round_trip * 12).max(packets(10_000.0))).await;
+    let counts = flow.network.counts();
+    Ok((share, counts.overflowed as f64 / counts.offered as f64))
+}
+
+/// The share of the link in the half second that ends 3 s after the first acknowledgement.
+#[tokio::main(flavor = "current_thread", start_paused = true)]
+async fn upset(seed: u64, mut link: Link, dark: bool) -> Result<f64> {
+    let flow = Flow::start(seed, link).await?;
+    flow.wait(Duration::from_secs(2)).await;
+    if dark {
+        flow.network.set_link(Link { loss: 1.0, ..link });
+        flow.wait(Duration::from_secs(3)).await;
+    } else {
+        link.mbit /= 2.0;
+    }
+    flow.network.set_link(link);
+    let (heard, limit) =
+        (flow.observer.stats().bytes_received(), flow.network.elapsed() + Duration::from_secs(30));
+    while flow.observer.stats().bytes_received() == heard && flow.network.elapsed() < limit {
+        flow.wait(Duration::from_millis(1)).await;
+    }
+    flow.wait(Duration::from_millis(2500)).await;
+    Ok(flow.share(&link, Duration::from_millis(500)).await)
+}
+
+fn path_bytes(link: &Link) -> f64 {
+    link.mbit / 8e-6 * link.round_trip.as_secs_f64()
+}
+
+impl Flow {
+    async fn start(seed: u64, link: Link) -> Result<Self> {
+        let slowness = (0.2 / link.round_trip.as_secs_f64()).clamp(2.0, 100.0) as u32;
+        let network = Network::new(seed, link).slowed(slowness);
+        let credentials = Credentials::from_key(ClusterKey::generate()?);
+        let endpoint = |host| {
+            let config = Config::default().simulate(network.host([10, 0, 0, host]));
+            Endpoint::with_config(
+                credentials.clone(),
+                config.connect_timeout(Duration::from_secs(3600)),
+            )
+        };
+        let (server, client) = (endpoint(1)?, endpoint(2)?);
+        let mut listener = server.listen("10.0.0.1:0").await?;
+        let len = (8.0 * path_bytes(&link)).clamp(4e6, 1e9) as usize;
+        let message = Message::new().with_tensor("x", Tensor::zeros(DType::U8, &[len])?);
+        let mut tasks = JoinSet::new();
+        for _ in 0..2 {
+            let (mut near, message) =
+                (client.connect(listener.local_addr()).await?, message.clone());
+            let mut far = listener.accept().await?;
+            tasks.spawn(async move {
+                loop {
+                    near.send(message.clone()).await?;
+                }
+            });
+            tasks.spawn(async move {
+                while far.recv().await?.is_some() {}
+                Ok(())
+            });
+        }
+        let mut observer = client.connect(listener.local_addr()).await?;
+        observer.finish();
+        Ok(Self { network, slowness, observer, _tasks: tasks })
+    }
+
+    async fn wait(&self, time: Duration) {
+        tokio::time::sleep(time * self.slowness).await;
+    }
+
+    /// What is sent in `time` and not judged lost, over what the link carries after its own loss.
+    async fn share(&self, link: &Link, time: Duration) -> f64 {
+        let delivered = || {
+            let stats = self.observer.stats();
+            stats.bytes_sent() as f64 - stats.packets_lost() as f64 * PACKET[0]
+        };
+        let before = delivered();
+        self.wait(time).await;
+        let capacity = link.mbit / 8e-6 * (1.0 - link.loss) * PACKET[0] / PACKET[1];
+        (delivered() - before) / time.as_secs_f64() / capacity
+    }
+}

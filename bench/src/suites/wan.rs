@@ -1,0 +1,95 @@
+//! Across emulated wide-area links, beside TCP on the kernel's BBR with large buffers.
+
+use super::pipes::{OURS, beat, echo};
+use super::rpc;
+use crate::case::{Bar, Case, Entry, Unit};
+use crate::network::Network;
+use crate::peers::{INT8, LANES};
+use crate::worker::Flavor;
+use crate::workload::{Pattern, Workload};
+
+/// What `region` carries, in bytes a second.
+const REGION_RATE: f64 = 125e6;
+
+pub fn cases() -> Vec<Case> {
+    let large = Workload { min_rounds: 6, ..echo(40_000_000, 0) };
+    let first = || Bar::First { of: OURS, over: "rustls", at_least: 0.8 };
+    let drops = |of| Bar::Dropped { of, at_most: 0.03 };
+    let case = |name, title, network| Case {
+        name,
+        title,
+        network,
+        flavor: Flavor::CurrentThread,
+        unit: Unit::MegabytesPerSecond,
+        entries: Entry::each(&[OURS, "rustls", "tonic"], large),
+        bars: vec![beat("rustls", 0.92), first(), drops(OURS)],
+    };
+    let mut region =
+        case("region", "40 MB echo at 1 Gbit/s, 20 ms", || Network::wan("region", "bbr"));
+    region.entries.extend(Entry::each(&[INT8], large));
+    region.bars.extend([Bar::Speed { of: INT8, over: "rustls", at_least: Some(2.6) }, drops(INT8)]);
+    let mut lossy =
+        case("lossy", "40 MB echo at 1 Gbit/s, 100 ms, 1% loss", || Network::wan("lossy", "bbr"));
+    lossy.bars.push(beat("tonic", 1.05));
+    let capped = Case {
+        entries: Entry::each(
+            &[OURS, LANES, "rustls", "tonic"],
+            Workload { min_rounds: 4, ..large },
+        ),
+        bars: vec![
+            Bar::Speed { of: LANES, over: "rustls", at_least: Some(5.0) },
+            first(),
+            drops(OURS),
+            drops(LANES),
+        ],
+        ..case("capped", "40 MB echo at 1 Gbit/s, 40 ms, 125 Mbit/s a flow", || {
+            Network::wan("capped", "bbr")
+        })
+    };
+    let beside =
+        Workload { pattern: Pattern::Beside { bulk: 40_000_000 }, min_rounds: 400, ..echo(64, 0) };
+    let calls = Case {
+        unit: Unit::TailMicroseconds,
+        entries: vec![
+            Entry::new("idle", rpc::OURS, echo(64, 1000)),
+            Entry::new("beside bulk", rpc::OURS, beside),
+        ],
+        bars: vec![Bar::Tail { of: "beside bulk", over: "idle", at_most: 2.0 }],
+        ..case("calls", "64-byte calls beside 40 MB calls, on region", || {
+            Network::wan("region", "bbr")
+        })
+    };
+    let steady = Workload { pattern: Pattern::OneWay { messages: 10 }, ..echo(4_000_000, 12_000) };
+    let share = |name, title, rival, network| Case {
+        entries: vec![
+            Entry::new(OURS, OURS, steady),
+            Entry { joins: true, ..Entry::new("rival", rival, steady) },
+        ],
+        bars: [OURS, "rival"].map(|of| Bar::Share { of, link: REGION_RATE, at_least: 0.25 }).into(),
+        ..case(name, title, network)
+    };
+    vec![
+        region,
+        case("ocean", "40 MB echo at 1 Gbit/s, 100 ms, 0.01% loss", || {
+            Network::wan("ocean", "bbr")
+        }),
+        lossy,
+        case("shallow", "40 MB echo at 200 Mbit/s, 60 ms, 0.1% loss, a 10 ms queue", || {
+            Network::wan("shallow", "bbr")
+        }),
+        case("shuffled", "40 MB echo at 500 Mbit/s, 60 ms, 2% reordered", || {
+            Network::wan("shuffled", "bbr")
+        }),
+        capped,
+        calls,
+        share("share-self", "One way on region, beside a flow of our own", OURS, || {
+            Network::wan("region", "bbr")
+        }),
+        share("share-bbr", "One way on region, beside TCP BBR", "tcp", || {
+            Network::wan("region", "bbr")
+        }),
+        share("share-cubic", "One way on region, beside TCP Cubic", "tcp", || {
+            Network::wan("region", "cubic")
+        }),
+    ]
+}
