@@ -164,6 +164,9 @@ async fn bench_reports_a_rate_that_follows_from_its_median() {
         (format!("--connect {address} --via pipe --bytes 3000000 --rounds 3"), 3e6),
         (format!("--connect {address} --via rpc --bytes 3000000 --rounds 3"), 3e6),
         (format!("--connect {address} --bytes 64 --rounds 1"), 64.0),
+        (format!("--connect {address} --bytes 3000000 --rounds 2 --encoding int8 --lanes 3"), 3e6),
+        (format!("--connect {address} --via rpc --bytes 400 --rounds 2 --encoding bf16"), 400.0),
+        ("--bytes 3000000 --rounds 2 --encoding f16 --cubic".to_owned(), 3e6),
         // Its own server needs no key of the user's.
         ("--key absent --rounds 2".to_owned(), 4e7),
     ] {

@@ -61,7 +61,7 @@ pub enum Bar {
     /// A row's speed divided by the link's bytes a second.
     Share { of: &'static str, link: f64, at_least: f64 },
     /// The highest share of packets that the link's queue dropped in any repeat.
-    Dropped { of: &'static str, at_most: f64 },
+    Dropped { of: &'static str, at_most: Option<f64> },
     /// Each side's highest peak memory in any repeat, against the payload plus `slack` bytes.
     Memory { of: &'static str, slack: u64 },
 }

@@ -101,7 +101,7 @@ pub fn verdicts(case: &Case, rows: &[Row]) -> Vec<Verdict> {
                 );
             }
             Bar::Share { of, link, at_least } => {
-                let ratio = speed(of).map(|speed| speed / link);
+                let ratio = find(of).and_then(contested_rate).map(|speed| speed / link);
                 push(
                     format!("speed of {of} ÷ the link"),
                     ratio,
@@ -112,12 +112,9 @@ pub fn verdicts(case: &Case, rows: &[Row]) -> Vec<Verdict> {
             Bar::Dropped { of, at_most } => {
                 let ratio = find(of)
                     .and_then(|row| outcomes(row).filter_map(|run| run.dropped).reduce(f64::max));
-                push(
-                    format!("packets of {of} dropped at the queue"),
-                    ratio,
-                    format!("≤ {at_most:.2}"),
-                    ratio.map(|ratio| ratio <= at_most),
-                );
+let target = at_most.map_or("-".into(), |target| format!("≤ {target:.2}"));
+let met = ratio.zip(at_most).map(|(ratio, target)| ratio <= target);
+push(format!("packets of {of} dropped at the queue"), ratio, target, met);
             }
             Bar::Memory { of, slack } => {
                 for (index, side) in ["client", "server"].into_iter().enumerate() {
@@ -168,6 +165,23 @@ fn steady_rounds(unit: Unit, row: &Row) -> Vec<f64> {
         .map(later)
         .filter_map(if unit == Unit::TailMicroseconds { p99 } else { median })
         .collect()
+}
+
+/// The mean rate of the rounds that ended while every flow was still sending.
+fn contested_rate(row: &Row) -> Option<f64> {
+    let run = |run: &Outcome| {
+        let mut spent = Duration::ZERO;
+        let ends = run.client.rounds.iter().map(|round| {
+            spent += *round;
+            spent
+        });
+        let (count, end) = (1..)
+            .zip(ends)
+            .take_while(|(count, end)| *count == 1 || *end <= row.entry.workload.min_time)
+            .last()?;
+        Some(rate(row, end.as_secs_f64() / f64::from(count)))
+    };
+    median(outcomes(row).filter_map(run).collect())
 }
 
 fn first_round(row: &Row) -> Option<f64> {

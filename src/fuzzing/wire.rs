@@ -4,7 +4,7 @@ use arbitrary::{Result, Unstructured};
 use bytes::Bytes;
 
 use crate::{
-    DType, ErrorKind, Limits, Message, Tensor, TensorMut, TensorSpec,
+    DType, Encoding, ErrorKind, Limits, Message, Tensor, TensorMut, TensorSpec,
     wire::{Assembly, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason, StripeHeader},
 };
 
@@ -54,7 +54,7 @@ pub(super) fn reassembly(data: &[u8]) {
     let mut input = Unstructured::new(data);
     let mut case = || -> Result<()> {
         let shift = *Layout::SHIFTS.start();
-        let message = message(&mut input, 100_000)?;
+        let (message, expected) = encoded(&message(&mut input, 100_000)?, &mut input)?;
         let descriptor = message.descriptor();
         let layout = Layout::new(descriptor, shift).unwrap();
         let stripe = |index| layout.cut(&message, index).unwrap().concat();
@@ -94,10 +94,28 @@ pub(super) fn reassembly(data: &[u8]) {
             assembly.write(&mut reader, 0, &stripe(index)).unwrap();
             assembly.end(reader).unwrap();
         }
-        assert_eq!(assembly.finish(descriptor.clone()).unwrap(), message);
+        let whole = assembly.finish(descriptor.clone()).unwrap();
+        assert!(whole.tensors().map(|(_, tensor)| tensor).eq(&expected));
         Ok(())
     };
     let _ = case();
+}
+
+/// Gives each `f32` tensor an encoding. Also returns what each tensor becomes if it is not cut.
+fn encoded(message: &Message, input: &mut Unstructured<'_>) -> Result<(Message, Vec<Tensor>)> {
+    let (mut marked, mut expected) = (Message::new(), Vec::new());
+    for (name, tensor) in message.tensors() {
+        let code = if tensor.dtype() == DType::F32 { input.int_in_range(0..=3)? } else { 0 };
+        let encoding = Encoding::from_code(code).unwrap();
+        let mut out = TensorMut::zeroed(tensor.spec().clone()).unwrap();
+        if !tensor.is_empty() {
+            encoding
+                .decode(&encoding.encode(tensor.as_bytes().unwrap()), out.as_bytes_mut().unwrap());
+        }
+        expected.push(out.freeze());
+        marked = marked.with_tensor(name, tensor.clone().with_encoding(encoding).unwrap());
+    }
+    Ok((marked, expected))
 }
 
 #[derive(Debug, Default, PartialEq)]

@@ -237,3 +237,12 @@ async fn a_stripe_whose_first_packet_comes_twice_before_it_is_read_still_ends() 
         timeout(Duration::from_secs(1), far.recv()).await.unwrap().unwrap().unwrap() == sevens(1)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lane_with_a_wrong_token_is_refused() {
+    let mut hello = Hello::new(Limits::default(), 0, 0);
+    hello.token = [7; 16];
+    let mut script = Script::greet(Some(hello.encode())).await;
+    assert_eq!(script.loss().await.kind(), ErrorKind::NotFound);
+    script.assert_serving().await;
+}

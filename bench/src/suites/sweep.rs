@@ -149,12 +149,13 @@ impl Flow {
         };
         let (server, client) = (endpoint(1)?, endpoint(2)?);
         let mut listener = server.listen("10.0.0.1:0").await?;
-        let len = (8.0 * path_bytes(&link)).clamp(4e6, 1e9) as usize;
-        let message = Message::new().with_tensor("x", Tensor::zeros(DType::U8, &[len])?);
+
         let mut tasks = JoinSet::new();
-        for _ in 0..2 {
-            let (mut near, message) =
-                (client.connect(listener.local_addr()).await?, message.clone());
+        // Of unlike sizes, so that their gaps do not coincide.
+        for scale in [1.0, 1.618] {
+            let len = (scale * (12.0 * path_bytes(&link)).clamp(4e6, 1.5e9)) as usize;
+            let message = Message::new().with_tensor("x", Tensor::zeros(DType::U8, &[len])?);
+            let mut near = client.connect(listener.local_addr()).await?;
             let mut far = listener.accept().await?;
             tasks.spawn(async move {
                 loop {

@@ -14,7 +14,7 @@ const REGION_RATE: f64 = 125e6;
 pub fn cases() -> Vec<Case> {
     let large = Workload { min_rounds: 6, ..echo(40_000_000, 0) };
     let first = || Bar::First { of: OURS, over: "rustls", at_least: 0.8 };
-    let drops = |of| Bar::Dropped { of, at_most: 0.03 };
+    let drops = |of| Bar::Dropped { of, at_most: Some(0.03) };
     let case = |name, title, network| Case {
         name,
         title,
@@ -26,8 +26,12 @@ pub fn cases() -> Vec<Case> {
     };
     let mut region =
         case("region", "40 MB echo at 1 Gbit/s, 20 ms", || Network::wan("region", "bbr"));
-    region.entries.extend(Entry::each(&[INT8], large));
-    region.bars.extend([Bar::Speed { of: INT8, over: "rustls", at_least: Some(2.6) }, drops(INT8)]);
+    region.entries.extend(Entry::each(&[INT8, LANES], large));
+    region.bars.extend([
+        Bar::Speed { of: INT8, over: "rustls", at_least: Some(2.6) },
+        drops(INT8),
+        drops(LANES),
+    ]);
     let mut lossy =
         case("lossy", "40 MB echo at 1 Gbit/s, 100 ms, 1% loss", || Network::wan("lossy", "bbr"));
     lossy.bars.push(beat("tonic", 1.05));
@@ -59,7 +63,7 @@ pub fn cases() -> Vec<Case> {
             Network::wan("region", "bbr")
         })
     };
-    let steady = Workload { pattern: Pattern::OneWay { messages: 10 }, ..echo(4_000_000, 12_000) };
+    let steady = Workload { pattern: Pattern::OneWay { messages: 10 }, ..echo(4_000_000, 15_000) };
     let share = |name, title, rival, network| Case {
         entries: vec![
             Entry::new(OURS, OURS, steady),
@@ -67,6 +71,15 @@ pub fn cases() -> Vec<Case> {
         ],
         bars: [OURS, "rival"].map(|of| Bar::Share { of, link: REGION_RATE, at_least: 0.25 }).into(),
         ..case(name, title, network)
+    };
+    let crowd = Case {
+        entries: ["first", "second", "third", "fourth", "fifth", "sixth"]
+            .map(|label| Entry { joins: true, ..Entry::new(label, OURS, steady) })
+            .into(),
+        bars: vec![Bar::Dropped { of: "first", at_most: None }],
+        ..case("share-many", "One way on region, six flows of our own", || {
+            Network::wan("region", "bbr")
+        })
     };
     vec![
         region,
@@ -85,6 +98,7 @@ pub fn cases() -> Vec<Case> {
         share("share-self", "One way on region, beside a flow of our own", OURS, || {
             Network::wan("region", "bbr")
         }),
+        crowd,
         share("share-bbr", "One way on region, beside TCP BBR", "tcp", || {
             Network::wan("region", "bbr")
         }),

@@ -13,12 +13,16 @@ pub(super) struct Loss {
     lost: f64,
     /// The usual share of loss, of what is tolerated.
     usual: f64,
+    /// The same two counts over the last ten round trips or so.
+    lasting: [f64; 2],
 }
 
 impl Loss {
-    /// `window` is in packets too.
-    pub(super) fn acked(&mut self, packets: f64, window: f64) {
+    /// `window` is in packets too. `rounds` is how many round trips have passed since the last call.
+    pub(super) fn acked(&mut self, packets: f64, window: f64, rounds: f64) {
         self.acked += packets;
+        let fade = (1.0 - rounds / 10.0).max(0.0);
+        self.lasting = [self.lasting[0] * fade + packets, self.lasting[1] * fade];
         if self.acked >= window.max(MIN_PACKETS) {
             self.usual += (self.share().min(TOLERATED) - self.usual) / 2.0;
             // Halving, not clearing, so that there are always enough packets to judge by.
@@ -29,6 +33,7 @@ impl Loss {
 
     /// Returns the share of loss, if it is more than chance makes of the tolerated share.
     pub(super) fn lost(&mut self, packets: f64) -> Option<f64> {
+        self.lasting[1] += packets;
         self.lost += packets;
         let expected = (self.acked + self.lost) * TOLERATED;
         let share = self.share();
@@ -40,6 +45,17 @@ impl Loss {
 
     pub(super) fn usual(&self) -> f64 {
         self.usual
+    }
+
+    /// Leaves the loss so far out of `lasting`.
+    pub(super) fn forgive(&mut self) {
+        self.lasting[1] = 0.0;
+    }
+
+    /// The share of all loss lately.
+    pub(super) fn lasting(&self) -> f64 {
+        let [acked, lost] = self.lasting;
+        lost / (acked + lost).max(1.0)
     }
 
     fn share(&self) -> f64 {

@@ -3,6 +3,7 @@
 //! quinn paces at 1.25 × window ÷ round trip whatever a controller would like, so the model
 //! steers by the window alone. This file only adapts it to quinn.
 
+mod claim;
 mod delivery;
 mod loss;
 mod model;

@@ -15,10 +15,14 @@
 //!
 //! A flow with share s of a link gains about (1 − s) of what it adds to its window. So pushing
 //! only while it gains half takes a flow up to about half of a shared link, and no further.
+//! Beside TCP the queue swings too much for such small experiments, and `sharing` takes over.
+
+mod sharing;
 
 use std::time::Duration;
 
 use super::{
+    claim::Claim,
     delivery::{Delivery, Sample},
     loss::Loss,
     round_trip::RoundTrip,
@@ -48,6 +52,7 @@ pub(super) struct Model {
     delivery: Delivery,
     round_trip: RoundTrip,
     loss: Loss,
+    claim: Claim,
     /// The latest rate, and the highest since the window was last lowered.
     rate: f64,
     best_rate: f64,
@@ -65,6 +70,7 @@ pub(super) struct Model {
     pushes_owed: u8,
     trim: Backoff,
     push: Backoff,
+    bid: Backoff,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -75,6 +81,10 @@ enum Phase {
     Trim(Before),
     /// With how many pushes in a row have gained.
     Push(Before, u8),
+    /// The queue is other flows'.
+    Share,
+    /// With the highest rate so far, and when that last rose clearly.
+    Bid(f64, Duration),
 }
 
 /// The state that an experiment is compared with, and returns to.
@@ -113,6 +123,7 @@ impl Model {
             delivery: Delivery::default(),
             round_trip: RoundTrip::new(),
             loss: Loss::default(),
+            claim: Claim::default(),
             rate: 0.0,
             best_rate: 0.0,
             ceiling: MAX_WINDOW,
@@ -124,6 +135,7 @@ impl Model {
             pushes_owed: 0,
             trim: Backoff::default(),
             push: Backoff::default(),
+            bid: Backoff::default(),
         }
     }
 
@@ -144,7 +156,9 @@ impl Model {
         let (acked, flight) = (bytes as f64, (bytes + in_flight) as f64);
         let quiet = app_limited && flight < MIN_PACKETS * self.mtu;
         self.round_trip.record(now, now.saturating_sub(sent), quiet);
-        self.loss.acked(acked / self.mtu, self.window / self.mtu);
+        let rounds = now.saturating_sub(self.last_ack).div_duration_f64(self.round());
+        self.claim.record_queue(self.round_trip.queue(), rounds);
+        self.loss.acked(acked / self.mtu, self.window / self.mtu, rounds);
         if app_limited {
             self.starved = now;
         }
@@ -157,6 +171,7 @@ impl Model {
         let sample = self.delivery.record(now, sent, bytes);
         self.rate = sample.map_or(self.rate, |sample| sample.rate);
         self.best_rate = self.best_rate.max(self.rate);
+        self.claim.raise(self.rate);
 
         if self.phase == Phase::Search {
             if flight >= self.window / 2.0 {
@@ -167,7 +182,11 @@ impl Model {
             }
         } else if let Some(sample) = sample {
             self.ceiling = (self.ceiling + acked / 256.0).min(MAX_WINDOW);
-            self.steer(now, sample);
+            if sample.since > self.starved {
+                self.weigh_claim(now, sample.rate, rounds);
+            }
+            self.steer(now, sample, rounds);
+            self.window = self.window.max(self.claimed());
         }
         // On a short path the queue is the peer's socket buffer, which overflows without warning.
         if self.peer_buffer > 0.0 {
@@ -192,6 +211,9 @@ impl Model {
         match self.phase {
             Phase::Search => self.end_search(now),
             Phase::Push(before, _) => self.end_push(now, before),
+            Phase::Bid(..) if self.loss.lasting() < sharing::BID_LOSS => return,
+            Phase::Bid(..) => self.end_bid(now),
+            Phase::Share => self.window *= 1.0 - share.min(0.3),
             Phase::Cruise | Phase::Trim(_) => {
                 self.jump(now, Phase::Cruise, self.window * (1.0 - (share * 1.5).min(0.3)));
                 (self.ceiling, self.best_rate) = (self.window, self.rate);
@@ -201,7 +223,7 @@ impl Model {
         self.excused = now;
     }
 
-    fn steer(&mut self, now: Duration, Sample { rate, since }: Sample) {
+    fn steer(&mut self, now: Duration, Sample { rate, since }: Sample, rounds: f64) {
         let settled = since >= self.changed;
         let saturated = since > self.starved;
         match self.phase {
@@ -221,7 +243,8 @@ impl Model {
                 (self.best_rate, self.trim) = (rate, Backoff::default());
             }
             Phase::Trim(before) if settled => {
-                self.jump(now, Phase::Cruise, before.window);
+                let others = self.claim.mean_queue() > self.long_queue();
+                self.jump(now, if others { Phase::Share } else { Phase::Cruise }, before.window);
                 self.trim.fail(now, self.round());
             }
             Phase::Push(before, gains) if settled && rate >= before.rate * PUSH_GAIN => {
@@ -237,7 +260,14 @@ impl Model {
                     );
                 }
             }
+            // No push lowers the rate, so other flows have spoilt this one.
+            Phase::Push(before, _) if settled && rate < before.rate * TRIM_KEEPS => {
+                self.jump(now, Phase::Cruise, before.window);
+                self.pushes_owed = self.pushes_owed.max(1);
+                self.push.wait(now, self.round());
+            }
             Phase::Push(before, _) if settled => self.end_push(now, before),
+            Phase::Share | Phase::Bid(..) => self.compete(now, rate, saturated, rounds),
             _ => {}
         }
     }

@@ -1,0 +1,86 @@
+//! What the controller makes of links that it has never seen.
+
+use tensorduct::Congestion;
+
+use super::*;
+
+#[tokio::test(start_paused = true)]
+async fn it_fills_a_link_and_spares_its_queue_in_spite_of_loss_and_reordering() {
+    let links = [(10.0, 300, 0.0), (20.0, 10, 0.03), (50.0, 80, 0.01), (200.0, 30, 0.0)];
+    for (seed, (mbit, millis, loss)) in (0..).zip(links) {
+        let cluster = over(seed, Link { loss, reorder: 0.02, ..Link::new(mbit, ms(millis)) });
+        let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+        let bytes = (mbit * millis.max(40) as f64 * 4000.0) as u32;
+        carry(&mut near, &mut far, bytes / 2).await;
+        let used = share(bytes, carry(&mut near, &mut far, bytes).await, mbit);
+        let counts = cluster.network().counts();
+        assert!(
+            used > 0.8 && counts.overflowed * 33 < counts.offered,
+            "{mbit}: {used}, {counts:?}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_keeps_its_estimate_across_a_silence() {
+    let cluster = over(1, Link::new(100.0, ms(50)));
+    let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+    carry(&mut near, &mut far, 8_000_000).await;
+    sleep(ms(60_000)).await;
+    assert!(share(3_000_000, carry(&mut near, &mut far, 3_000_000).await, 100.0) > 0.8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_follows_a_link_that_slows_goes_dark_and_speeds_up() {
+    let cluster = over(2, Link::new(80.0, ms(40)));
+    let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+    let darkness = async {
+        sleep(ms(700)).await;
+        cluster.set_dark(1, true);
+        sleep(ms(3000)).await;
+        cluster.set_dark(1, false);
+    };
+    tokio::join!(carry(&mut near, &mut far, 12_000_000), darkness);
+    for mbit in [80.0, 40.0, 5.0, 60.0] {
+        cluster.network().set_link(Link::new(mbit, ms(40)));
+        let second = (mbit * 125_000.0) as u32;
+        carry(&mut near, &mut far, 5 * second).await;
+        let before = cluster.network().counts();
+        let used = share(second, carry(&mut near, &mut far, second).await, mbit);
+        let (overflowed, round_trip) =
+            (cluster.network().counts().overflowed - before.overflowed, near.stats().round_trip());
+        assert!(
+            used > 0.8 && overflowed < 10 && round_trip < ms(65),
+            "{mbit}: {used}, {overflowed}, {round_trip:?}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_flow_and_a_rival_each_get_a_share() {
+    for rival in [Congestion::Model, Congestion::Cubic] {
+        let cluster = over(3, Link::new(40.0, ms(40)));
+        let (mut first, mut first_far) = pipe(&cluster, Config::default().congestion(rival)).await;
+        let (mut late, mut late_far) = pipe(&cluster, Config::default()).await;
+        let join = async {
+            sleep(ms(1500)).await;
+            carry(&mut late, &mut late_far, 20_000_000).await
+        };
+        let (first, late) = tokio::join!(carry(&mut first, &mut first_far, 25_000_000), join);
+        // Whichever ends first had less than three quarters of the link while both ran.
+        let shares =
+            [share(25_000_000 - 6_500_000, first - ms(1500), 40.0), share(20_000_000, late, 40.0)];
+        assert!(shares.iter().all(|&share| share < 0.72), "beside {rival:?}: {shares:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn cubic_can_be_chosen_and_takes_loss_for_congestion() {
+    let mut times = Vec::new();
+    for congestion in [Congestion::Model, Congestion::Cubic] {
+        let cluster = over(4, Link { loss: 0.01, ..Link::new(100.0, ms(50)) });
+        let (mut near, mut far) = pipe(&cluster, Config::default().congestion(congestion)).await;
+        times.push(carry(&mut near, &mut far, 6_000_000).await);
+    }
+    assert!(times[0] * 3 < times[1], "{times:?}");
+}
