@@ -22,6 +22,8 @@ mod tensor;
 mod text;
 mod tls;
 mod transport;
+// Public only for the fuzz targets, tests and benchmarks. Outside the compatibility promise.
+#[doc(hidden)]
 pub mod wire;
 
 pub use bytes;
@@ -43,4 +45,5 @@ pub use transport::Congestion;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub use transport::sim;
+#[doc(inline)]
 pub use wire::{Descriptor, Limits, Message};

@@ -5,10 +5,12 @@
 //! and `report` prints the medians and the bars.
 
 mod case;
+mod helper;
 mod network;
 mod peers;
 mod report;
 mod runner;
+mod soak;
 mod suites;
 mod worker;
 mod workload;
@@ -47,6 +49,14 @@ enum Command {
     Kv(suites::dgl::Options),
     /// Sampling against DGL's, and the graph store's memory
     Graph(suites::dgl::Options),
+    /// The accuracy and the time of the training example
+    Train(suites::train::Options),
+    /// Real processes under kills, freezes, restarts and partitions; fails on any fault
+    Soak(soak::Options),
+    /// Many connections to one server
+    Connections(soak::connections::Options),
+    #[command(hide = true)]
+    SoakRole { plan: String },
     #[command(hide = true, subcommand)]
     GraphRole(suites::graph::Role),
     #[command(hide = true)]
@@ -88,6 +98,10 @@ fn run(command: Command) -> Result<()> {
         Command::Wan(options) => run_suite(suites::wan::cases(), &options),
         Command::Sweep(options) => suites::sweep::run(&options),
         Command::Encodings => suites::encodings::run(),
+        Command::Train(options) => suites::train::run(&options),
+        Command::Soak(options) => soak::run(&options),
+        Command::Connections(options) => soak::connections::run(&options),
+        Command::SoakRole { plan } => soak::roles::play(serde_json::from_str(&plan)?),
         Command::Kv(options) => suites::dgl::kv(&options),
         Command::Graph(options) => suites::graph::run(&options),
         Command::GraphRole(role) => suites::graph::play(role),

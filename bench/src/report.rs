@@ -112,9 +112,9 @@ pub fn verdicts(case: &Case, rows: &[Row]) -> Vec<Verdict> {
             Bar::Dropped { of, at_most } => {
                 let ratio = find(of)
                     .and_then(|row| outcomes(row).filter_map(|run| run.dropped).reduce(f64::max));
-let target = at_most.map_or("-".into(), |target| format!("≤ {target:.2}"));
-let met = ratio.zip(at_most).map(|(ratio, target)| ratio <= target);
-push(format!("packets of {of} dropped at the queue"), ratio, target, met);
+                let target = at_most.map_or("-".into(), |target| format!("≤ {target:.2}"));
+                let met = ratio.zip(at_most).map(|(ratio, target)| ratio <= target);
+                push(format!("packets of {of} dropped at the queue"), ratio, target, met);
             }
             Bar::Memory { of, slack } => {
                 for (index, side) in ["client", "server"].into_iter().enumerate() {

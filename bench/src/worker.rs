@@ -7,7 +7,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use anyhow::{Context, Result};
 use futures::future::BoxFuture;
@@ -94,7 +94,5 @@ fn drive<T: Send + 'static>(
 
 /// The most bytes that this process has had resident.
 fn peak_memory() -> Result<u64> {
-    let status = fs::read_to_string("/proc/self/status").context("reading /proc/self/status")?;
-    let field = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    Ok(field.context("/proc/self/status has no VmHWM")?.trim().parse::<u64>()? * 1024)
+    crate::helper::memory(std::process::id(), "status", "VmHWM")
 }

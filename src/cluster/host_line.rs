@@ -52,10 +52,8 @@ impl Line {
             [id, host] if is_number(id) => (Role::Server, Some(id), (address(host)?, 1)),
             [id, host, port] if is_number(id) => (Role::Server, Some(id), (join(host, port)?, 1)),
             // A host may be called "server", but then a number follows it.
-            [word, host, ref rest @ ..]
-                if let Some(role) = role(word)
-                    && !is_number(host) =>
-            {
+            [word, host, ref rest @ ..] if role(word).is_some() && !is_number(host) => {
+                let role = role(word).expect("the guard has found it");
                 match *rest {
                     [id] if has_port(host) => (role, Some(id), (address(host)?, 1)),
                     [port, id] => (role, Some(id), (join(host, port)?, 1)),

@@ -283,5 +283,5 @@ fn not_an_edge(text: &str) -> Error {
 }
 
 fn excerpt(text: &str) -> &str {
-    &text[..text.floor_char_boundary(60)]
+    &text[..text.char_indices().nth(60).map_or(text.len(), |(at, _)| at)]
 }

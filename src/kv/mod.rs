@@ -17,6 +17,8 @@
 //! ```
 
 mod client;
+#[cfg(test)]
+mod golden;
 mod manifest;
 mod number;
 pub(crate) mod protocol;

@@ -35,6 +35,7 @@ struct Lane {
     patience: Duration,
     /// The count of acknowledgements, and when it last rose or none was due.
     heard: (u64, Instant),
+    greeted: bool,
     stalled: bool,
     lost: bool,
 }
@@ -48,6 +49,7 @@ pub(super) async fn run(shared: Arc<Shared>, session: Arc<Session>, id: u64, mut
         receiver: StripeReceiver::default(),
         patience: shared.config.descriptor_patience(),
         heard: (0, Instant::now()),
+        greeted: false,
         stalled: false,
         lost: false,
     };
@@ -86,7 +88,10 @@ impl Lane {
                 Event::Readable(stream) => self.receiver.read(conn, &self.session, stream)?,
                 Event::Stopped(stream) => self.sender.stopped(conn, stream),
                 Event::Acknowledged(stream) => self.sender.retire(stream),
-                Event::Lost(error) => self.lose(&error),
+                Event::Lost(error) => {
+                    self.lose(&error);
+                    break;
+                }
                 Event::Connected => {}
             }
         }
@@ -95,7 +100,9 @@ impl Lane {
             return if self.receiver.has_early() { Poll::Pending } else { Poll::Ready(Ok(false)) };
         }
         self.watch(conn);
-        if !self.stalled {
+        // Until the peer has our hello it may drop the lane, with whatever it has acknowledged.
+        self.greeted = self.greeted || conn.is_flushed();
+        if self.greeted && !self.stalled {
             self.sender.feed(conn, &self.session);
         }
         if conn.transmit(cx) || more { Poll::Ready(Ok(true)) } else { Poll::Pending }

@@ -24,6 +24,8 @@ const WITHDRAWN: &str = "the server has stopped listening";
 /// The pipes that clients open to one service. Made by [`Endpoint::listen`].
 ///
 /// Dropping it withdraws the service, and leaves the pipes that it accepted running.
+///
+/// [`Endpoint`] has an example.
 pub struct Listener {
     pipes: mpsc::Receiver<Pipe>,
     site: Arc<Site>,

@@ -41,6 +41,8 @@ type Turn = (u32, RecvHalf, Result<Option<Message>>);
 /// It holds at most [`Config::queue_bytes`](crate::Config::queue_bytes). A sender that floods
 /// fills only its own share. A sender that restarts gets its rank back, and its new messages
 /// follow the error that reports the old one's end.
+///
+/// The [module](crate::queue) has an example.
 pub struct Receiver {
     addr: SocketAddr,
     senders: u32,

@@ -14,6 +14,8 @@ use crate::{
 ///
 /// Its methods take `&self`, so calls for different receivers can be joined. An error names its
 /// receiver in [`Error::rank`], and leaves the others usable.
+///
+/// The [module](crate::queue) has an example.
 #[derive(Debug)]
 pub struct Sender {
     rank: u32,

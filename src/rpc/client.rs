@@ -48,7 +48,7 @@ impl Client {
         Self::for_service(endpoint, address, SERVICE)
     }
 
-    /// A client of a router that was served with [`serve_as`](super::Router::serve_as).
+    /// A client of a router that was served with [`serve_service`](super::Router::serve_service).
     pub fn for_service(
         endpoint: &Endpoint,
         address: impl ToAddress,

@@ -121,7 +121,7 @@ impl<S: Send + Sync + 'static> Router<S> {
     ///
     /// Dropping the future binds nothing.
     pub async fn serve(self, endpoint: &Endpoint, address: impl ToAddress) -> Result<Server> {
-        self.serve_as(endpoint, address, SERVICE).await
+        self.serve_service(endpoint, address, SERVICE).await
     }
 
     /// As [`serve`](Self::serve), under a name of its own, so that routers can share a port.
@@ -129,7 +129,7 @@ impl<S: Send + Sync + 'static> Router<S> {
     /// # Cancel safety
     ///
     /// Dropping the future binds nothing.
-    pub async fn serve_as(
+    pub async fn serve_service(
         self,
         endpoint: &Endpoint,
         address: impl ToAddress,

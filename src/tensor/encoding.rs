@@ -38,7 +38,7 @@ pub enum Encoding {
     F16 = 1,
     /// bfloat16, rounded to nearest: half the bytes, and 8 significant bits. NaN and infinity are
     /// kept. Magnitudes within 0.2% of `f32::MAX` become infinite.
-    Bf16 = 2,
+    BF16 = 2,
     /// 255 even steps across each block of 128 elements: about a quarter of the bytes. An error is
     /// at most 1/254 of the block's largest finite magnitude, or `f32::MIN_POSITIVE`. NaN and
     /// infinity both arrive as NaN, and do not affect their neighbours.
@@ -47,7 +47,7 @@ pub enum Encoding {
 
 impl Encoding {
     const NAMES: [(Self, &str); 4] =
-        [(Self::Exact, "exact"), (Self::F16, "f16"), (Self::Bf16, "bf16"), (Self::Int8, "int8")];
+        [(Self::Exact, "exact"), (Self::F16, "f16"), (Self::BF16, "bf16"), (Self::Int8, "int8")];
 
     /// Runs of this many bytes of a tensor are encoded independently.
     pub(crate) const BLOCK_BYTES: usize = 4 * BLOCK;
@@ -71,7 +71,7 @@ impl Encoding {
     pub(crate) fn encoded_len(self, len: usize) -> usize {
         match self {
             Self::Exact => len,
-            Self::F16 | Self::Bf16 => len / 2,
+            Self::F16 | Self::BF16 => len / 2,
             Self::Int8 => len / 4 + 4 * len.div_ceil(Self::BLOCK_BYTES),
         }
     }
@@ -82,7 +82,7 @@ impl Encoding {
         match self {
             Self::Exact => out.copy_from_slice(values),
             Self::F16 => to_f16(cast_slice(values), &mut out),
-            Self::Bf16 => to_bf16(cast_slice(values), out.as_chunks_mut().0),
+            Self::BF16 => to_bf16(cast_slice(values), out.as_chunks_mut().0),
             Self::Int8 => to_int8(cast_slice(values), &mut out),
         }
         out
@@ -93,7 +93,7 @@ impl Encoding {
         match self {
             Self::Exact => values.copy_from_slice(encoded),
             Self::F16 => from_f16(encoded, cast_slice_mut(values)),
-            Self::Bf16 => from_bf16(encoded.as_chunks().0, cast_slice_mut(values)),
+            Self::BF16 => from_bf16(encoded.as_chunks().0, cast_slice_mut(values)),
             Self::Int8 => from_int8(encoded, cast_slice_mut(values)),
         }
     }
@@ -216,7 +216,7 @@ mod tests {
             };
             assert!(same(through(Encoding::F16, &values), |value| f16::from_f32_const(value)
                 .to_f32_const()));
-            assert!(same(through(Encoding::Bf16, &values), |value| bf16::from_f32_const(value)
+            assert!(same(through(Encoding::BF16, &values), |value| bf16::from_f32_const(value)
                 .to_f32_const()));
             for (sent, got) in
                 values.chunks(BLOCK).zip(through(Encoding::Int8, &values).chunks(BLOCK))
@@ -241,7 +241,7 @@ mod tests {
         let encode =
             |encoding: Encoding| encoding.encode(cast_slice(&[1.0, -127.0, f32::INFINITY]));
         assert_eq!(encode(Encoding::F16), [0x00, 0x3c, 0xf0, 0xd7, 0x00, 0x7c]);
-        assert_eq!(encode(Encoding::Bf16), [0x80, 0x3f, 0xfe, 0xc2, 0x80, 0x7f]);
+        assert_eq!(encode(Encoding::BF16), [0x80, 0x3f, 0xfe, 0xc2, 0x80, 0x7f]);
         assert_eq!(encode(Encoding::Int8), [0, 0, 0x80, 0x3f, 1, 0x81, 0x80]);
         assert_eq!(through(Encoding::Int8, &[0.0; 200]), [0.0; 200]);
     }

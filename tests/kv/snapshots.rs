@@ -30,6 +30,14 @@ async fn training_goes_on_from_a_snapshot_on_any_number_of_servers() {
     }
 }
 
+/// `golden/` is the snapshot of the test above, as format 1 wrote it. It must never change.
+#[tokio::test(start_paused = true)]
+async fn training_goes_on_from_a_snapshot_of_the_first_release() {
+    let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kv");
+    let rig = Rig::with(&Cluster::simulated(1, 0.0), 2, |_| saving_to(directory)).await;
+    Reference::load().check(&rig.client(0).await.restore("golden").await.unwrap(), 3..6).await;
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_snapshot_is_plain_safetensors_and_a_damaged_one_changes_no_table() {
     let directory = tempfile::tempdir().unwrap();

@@ -94,8 +94,12 @@ impl Process {
         Self { stdout: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id().unwrap()
+    }
+
     pub fn signal(&self, signal: Signal) {
-        let id = self.child.id().unwrap().try_into().unwrap();
+        let id = self.id().try_into().unwrap();
         kill_process(Pid::from_raw(id).unwrap(), signal).unwrap();
     }
 

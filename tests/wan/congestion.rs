@@ -57,6 +57,33 @@ async fn it_follows_a_link_that_slows_goes_dark_and_speeds_up() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn it_recovers_from_a_longer_route_and_backs_off_behind_a_policer() {
+    let policer = Link { queue: ms(3), ..Link::new(8.0, ms(40)) };
+    for after in [Link::new(30.0, ms(200)), Link::new(30.0, ms(100)), policer] {
+        let cluster = over(5, Link::new(30.0, ms(40)));
+        let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+        near.send(Message::new().with_tensor("x", vec![0_u8; 120_000_000].into())).await.unwrap();
+        let watch = async {
+            sleep(ms(2000)).await;
+            cluster.network().set_link(after);
+            sleep(ms(20_000)).await;
+            let before = cluster.network().counts();
+            let sent = near.stats().bytes_sent();
+            sleep(ms(4000)).await;
+            let (now, sent) = (cluster.network().counts(), near.stats().bytes_sent() - sent);
+            (
+                share(sent as u32, ms(4000), after.mbit),
+                (now.overflowed - before.overflowed) as f64 * 1452.0 / sent as f64,
+            )
+        };
+        tokio::select! {
+            _ = far.recv() => panic!("more arrived than the link can carry"),
+            (used, dropped) = watch => assert!(used > 0.6 && dropped < 0.06, "{after:?}: {used}, {dropped}"),
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_late_flow_and_a_rival_each_get_a_share() {
     for rival in [Congestion::Model, Congestion::Cubic] {
         let cluster = over(3, Link::new(40.0, ms(40)));

@@ -4,7 +4,7 @@ use super::*;
 
 /// Each encoding, its largest error for values within ±1, and its share of the bytes.
 const LOSSY: [(Encoding, f32, f64); 3] =
-    [(Encoding::F16, 2.5e-4, 0.5), (Encoding::Bf16, 2e-3, 0.5), (Encoding::Int8, 4e-3, 0.26)];
+    [(Encoding::F16, 2.5e-4, 0.5), (Encoding::BF16, 2e-3, 0.5), (Encoding::Int8, 4e-3, 0.26)];
 
 fn wave(len: usize) -> Tensor {
     Vec::from_iter((0..len).map(|at| (at as f32).sin())).into()
@@ -105,7 +105,7 @@ async fn a_table_encodes_only_what_it_is_asked_to() {
     assert!(is_lossy(exact.pull(&ids).await.unwrap()));
     exact.push(&ids, &rows).await.unwrap();
     assert!(is_lossy(
-        exact.clone().with_pull_encoding(Encoding::Bf16).unwrap().pull(&ids).await.unwrap()
+        exact.clone().with_pull_encoding(Encoding::BF16).unwrap().pull(&ids).await.unwrap()
     ));
     assert_eq!(exact.pull(&ids).await.unwrap(), rows);
 

@@ -32,7 +32,10 @@ async fn lanes_pass_a_cap_on_each_flow_in_both_directions() {
 async fn lanes_that_die_in_mid_message_lose_nothing_and_are_replaced() {
     for seed in 0..6 {
         let cluster = capped(seed, 0.02);
-        let (mut near, mut far) = pipe(&cluster, Config::default().lanes(4)).await;
+        let mut listener = cluster.endpoint(1).listen(cluster.any_port(1)).await.unwrap();
+        let client = cluster.endpoint_with(2, Config::default().lanes(4));
+        let mut near = client.connect(listener.local_addr()).await.unwrap();
+        let mut far = listener.accept().await.unwrap();
         sleep(ms(3000)).await;
         let kill = async {
             for port in &client_ports(&cluster)[2..] {

@@ -94,7 +94,7 @@ fn tensorduct(args: &str) -> Result<Vec<Value>> {
     )
 }
 
-fn json_lines(command: &mut Command) -> Result<Vec<Value>> {
+pub fn json_lines(command: &mut Command) -> Result<Vec<Value>> {
     let output =
         command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {command:?}"))?;
     ensure!(

@@ -15,7 +15,7 @@ pub fn run() -> Result<()> {
     let rng = &mut StdRng::seed_from_u64(0);
     let values: Vec<f32> = (0..ELEMENTS).map(|_| rng.sample(rand_distr::StandardNormal)).collect();
     let (mut rows, mut bars) = (Vec::new(), Vec::new());
-    for encoding in [Encoding::F16, Encoding::Bf16, Encoding::Int8] {
+    for encoding in [Encoding::F16, Encoding::BF16, Encoding::Int8] {
         let message =
             Message::new().with_tensor("x", Tensor::from(values.clone()).with_encoding(encoding)?);
         let (mut rates, mut error) = ([Vec::new(), Vec::new()], 0.0);

@@ -1,16 +1,16 @@
 //! Sampling against DGL's, on the work of `peers/dgl_sampler.py`, and the graph store's memory.
 
-use std::io::{BufRead, BufReader, Lines};
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::index};
 use tensorduct::graph::{Event, Graph, Receiver, Sampler, Sender, Store, StoreServer, StoreSpec};
 use tensorduct::{ClusterKey, Credentials, Endpoint};
 
 use super::dgl::{Options, best, median, millions};
+use crate::helper::{self, Helper};
 use crate::report::{self, at_least, at_most};
 
 const NODES: usize = 1_000_000;
@@ -26,9 +26,6 @@ pub enum Role {
     Trainer { key: PathBuf },
     Worker { store: String },
 }
-
-/// A child that is killed when this is dropped.
-struct Helper(Child, Lines<BufReader<ChildStdout>>);
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(options: &Options) -> Result<()> {
@@ -121,7 +118,7 @@ async fn send(sampler: &mut Sampler, warm_up: &[Vec<i64>], timed: &[Vec<i64>]) -
     let scratch = tempfile::tempdir()?;
     let key = scratch.path().join("cluster.key");
     ClusterKey::generate()?.save(&key)?;
-    let mut trainer = Helper::start("trainer", &key)?;
+    let mut trainer = start("trainer", &key)?;
     let endpoint = Endpoint::new(Credentials::from_key_file(&key)?)?;
     let mut sender = Sender::connect(&endpoint, 0, [(0, trainer.line()?)]).await?;
     let mut rate = 0.0;
@@ -150,26 +147,19 @@ async fn share(rng: &mut StdRng) -> Result<(f64, f64)> {
     let name = format!("bench-{}", std::process::id());
     let _server = StoreServer::publish(StoreSpec::new(&name, graph, WORKERS)).await?;
     let measure = move || {
-        let mut workers = (0..WORKERS)
-            .map(|_| Helper::start("worker", Path::new(&name)))
-            .collect::<Result<Vec<_>>>()?;
+        let mut workers =
+            (0..WORKERS).map(|_| start("worker", Path::new(&name))).collect::<Result<Vec<_>>>()?;
         for worker in &mut workers {
             ensure!(worker.line()? == expected.to_string(), "a worker read another graph");
         }
         workers
             .iter()
-            .map(|worker| worker.0.id())
+            .map(|worker| worker.id())
             .chain([std::process::id()])
-            .map(pss)
+            .map(|process| Ok(helper::memory(process, "smaps_rollup", "Pss")? as f64))
             .sum::<Result<f64>>()
     };
     Ok((tokio::task::spawn_blocking(measure).await??, bytes as f64))
-}
-
-fn pss(process: u32) -> Result<f64> {
-    let text = std::fs::read_to_string(format!("/proc/{process}/smaps_rollup"))?;
-    let kib = text.lines().find_map(|line| line.strip_prefix("Pss:")?.strip_suffix("kB"));
-    Ok(kib.context("the kernel reports no PSS")?.trim().parse::<f64>()? * 1024.0)
 }
 
 fn checksum(graph: &Graph) -> i64 {
@@ -182,27 +172,6 @@ fn random_graph(rng: &mut StdRng, edges: usize) -> Result<Graph> {
     Ok(Graph::from_edges(NODES, &sources, &destinations)?)
 }
 
-impl Helper {
-    fn start(role: &str, argument: &Path) -> Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command
-            .args(["graph-role", role])
-            .arg(argument)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
-        let mut child = command.spawn()?;
-        let lines = BufReader::new(child.stdout.take().expect("it is piped")).lines();
-        Ok(Self(child, lines))
-    }
-
-    fn line(&mut self) -> Result<String> {
-        Ok(self.1.next().context("a helper process ended early")??)
-    }
-}
-
-impl Drop for Helper {
-    fn drop(&mut self) {
-        // It may have ended already.
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
+fn start(role: &str, argument: &Path) -> Result<Helper> {
+    Helper::start(Command::new(std::env::current_exe()?).args(["graph-role", role]).arg(argument))
 }

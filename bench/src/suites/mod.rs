@@ -6,4 +6,5 @@ pub mod graph;
 pub mod pipes;
 pub mod rpc;
 pub mod sweep;
+pub mod train;
 pub mod wan;

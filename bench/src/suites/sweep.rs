@@ -27,6 +27,9 @@ pub struct Options {
     /// Leave out links that hold more than this in a round trip, which take minutes
     #[arg(long, value_name = "BYTES", default_value_t = BUDGET)]
     largest: f64,
+    /// Send messages of this size on one pipe, so that credit is measured too
+    #[arg(long, value_name = "BYTES")]
+    messages: Option<usize>,
     /// Run only this link
     #[arg(long, value_name = "MBIT,RTT_MS,LOSS_PERCENT", value_delimiter = ',')]
     link: Vec<f64>,
@@ -68,7 +71,7 @@ pub fn run(options: &Options) -> Result<()> {
         let link =
             Link { loss: loss / 100.0, ..Link::new(mbit, Duration::from_secs_f64(millis / 1e3)) };
         if path_bytes(&link) <= options.largest {
-            let (share, dropped) = steady(options.seed, link)?;
+            let (share, dropped) = steady(options, link)?;
             println!(
                 "| {mbit:.0} | {millis:.1} | {loss:.1} | {share:.3} | {:.2} |",
                 dropped * 100.0
@@ -87,7 +90,7 @@ pub fn run(options: &Options) -> Result<()> {
             bars.push(at_least(
                 &format!("{mbit} Mbit/s, {millis} ms"),
                 what,
-                upset(options.seed, link, dark)?,
+                upset(options, link, dark)?,
                 0.8,
             ));
         }
@@ -98,8 +101,8 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// The share of the link once the flow has settled, and the share of all packets that overflowed.
 #[tokio::main(flavor = "current_thread", start_paused = true)]
-async fn steady(seed: u64, link: Link) -> Result<(f64, f64)> {
-    let flow = Flow::start(seed, link).await?;
+async fn steady(options: &Options, link: Link) -> Result<(f64, f64)> {
+    let flow = Flow::start(options, link).await?;
     let packets = |count: f64| {
         Duration::from_secs_f64(count * PACKET[1] * 8e-6 / link.mbit)
             .max(Duration::from_millis(100))
@@ -112,8 +115,8 @@ async fn steady(seed: u64, link: Link) -> Result<(f64, f64)> {
 
 /// The share of the link in the half second that ends 3 s after the first acknowledgement.
 #[tokio::main(flavor = "current_thread", start_paused = true)]
-async fn upset(seed: u64, mut link: Link, dark: bool) -> Result<f64> {
-    let flow = Flow::start(seed, link).await?;
+async fn upset(options: &Options, mut link: Link, dark: bool) -> Result<f64> {
+    let flow = Flow::start(options, link).await?;
     flow.wait(Duration::from_secs(2)).await;
     if dark {
         flow.network.set_link(Link { loss: 1.0, ..link });
@@ -136,9 +139,9 @@ fn path_bytes(link: &Link) -> f64 {
 }
 
 impl Flow {
-    async fn start(seed: u64, link: Link) -> Result<Self> {
+    async fn start(options: &Options, link: Link) -> Result<Self> {
         let slowness = (0.2 / link.round_trip.as_secs_f64()).clamp(2.0, 100.0) as u32;
-        let network = Network::new(seed, link).slowed(slowness);
+        let network = Network::new(options.seed, link).slowed(slowness);
         let credentials = Credentials::from_key(ClusterKey::generate()?);
         let endpoint = |host| {
             let config = Config::default().simulate(network.host([10, 0, 0, host]));
@@ -152,8 +155,9 @@ impl Flow {
 
         let mut tasks = JoinSet::new();
         // Of unlike sizes, so that their gaps do not coincide.
-        for scale in [1.0, 1.618] {
-            let len = (scale * (12.0 * path_bytes(&link)).clamp(4e6, 1.5e9)) as usize;
+        let large = [1.0, 1.618]
+            .map(|scale| (scale * (12.0 * path_bytes(&link)).clamp(4e6, 1.5e9)) as usize);
+        for len in options.messages.map_or(large.into(), |len| vec![len]) {
             let message = Message::new().with_tensor("x", Tensor::zeros(DType::U8, &[len])?);
             let mut near = client.connect(listener.local_addr()).await?;
             let mut far = listener.accept().await?;

@@ -122,7 +122,7 @@ fn verify(sent: &Tensor, reply: &Tensor) -> Result<()> {
     let step = match sent.encoding() {
         Encoding::Exact if reply == sent => return Ok(()),
         Encoding::F16 => 1.0 / 2048.0,
-        Encoding::Bf16 => 1.0 / 256.0,
+        Encoding::BF16 => 1.0 / 256.0,
         Encoding::Int8 => 1.0 / 127.0,
         _ => return Err(wrong("the echo differs from what was sent")),
     };

@@ -37,6 +37,8 @@ pub struct StoreSpec {
 /// Serves a graph to the [`Store`](super::Store)s of this user on this host, in the background.
 ///
 /// Dropping it frees the name. What workers have attached stays valid.
+///
+/// [`Store`](super::Store) has an example.
 #[derive(Debug)]
 pub struct StoreServer {
     state: Arc<State>,
@@ -70,7 +72,7 @@ impl StoreSpec {
 
     /// Adds a feature, with a row for each node or each edge.
     #[must_use]
-    pub fn with_feature(mut self, domain: Domain, name: impl Into<String>, values: Tensor) -> Self {
+    pub fn feature(mut self, domain: Domain, name: impl Into<String>, values: Tensor) -> Self {
         self.features.insert(Key::new(domain, name), values);
         self
     }

@@ -27,7 +27,9 @@ use super::{
     protocol::{Addressed, Barrier, Push, Shutdown},
 };
 use crate::{
-    Endpoint, Error, ErrorKind, Result, ToAddress, rpc,
+    Endpoint, Error, ErrorKind, Result, ToAddress,
+    barrier::DEFAULT_TIMEOUT,
+    rpc,
     sync::{bounded, lock},
 };
 
@@ -160,7 +162,16 @@ impl Client {
     ///
     /// Dropping the future fails the barrier for all, if this member had arrived.
     pub async fn barrier(&self) -> Result<()> {
-        self.meet(None, crate::barrier::DEFAULT_TIMEOUT).await
+        self.barrier_within(DEFAULT_TIMEOUT).await
+    }
+
+    /// As [`barrier`](Self::barrier), for up to `timeout`.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`barrier`](Self::barrier).
+    pub async fn barrier_within(&self, timeout: Duration) -> Result<()> {
+        self.meet(None, bounded(timeout)).await
     }
 
     /// As [`barrier`](Self::barrier), among `ranks` and for up to `timeout`.

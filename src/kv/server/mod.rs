@@ -70,7 +70,7 @@ impl Server {
             asked_to_stop: CancellationToken::new(),
             closing: CancellationToken::new(),
         });
-        let rpc = handlers::router(state.clone()).serve_as(endpoint, address, SERVICE).await?;
+        let rpc = handlers::router(state.clone()).serve_service(endpoint, address, SERVICE).await?;
         Ok(Self { rpc, state, grace: endpoint.config().shutdown_grace })
     }
 

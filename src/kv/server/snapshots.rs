@@ -234,8 +234,9 @@ fn remove_version(directory: &Path) -> io::Result<()> {
             || name.starts_with("table") && name.contains("-rows") && name.ends_with(".safetensors")
     };
     lenient(fs::read_dir(directory).and_then(|entries| {
-        let mut files =
-            entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(ours));
+        let mut files = entries
+            .flatten()
+            .filter(|entry| entry.file_name().to_str().is_some_and(ours) && entry.path().is_file());
         files.try_for_each(|file| lenient(fs::remove_file(file.path())))
     }))?;
     lenient(fs::remove_dir(directory))

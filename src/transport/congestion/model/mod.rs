@@ -38,6 +38,8 @@ const TRIM_KEEPS: f64 = 0.93;
 /// How many pushes may be cut short by the application before it is taken to need no more.
 const PUSH_TRIES: u8 = 3;
 
+const SHORT_PATH: Duration = Duration::from_millis(2);
+
 const MIN_PACKETS: f64 = 4.0;
 
 /// quinn does not pace a window of 4 GiB or more.
@@ -154,7 +156,8 @@ impl Model {
     pub(super) fn on_acks(&mut self, acks: Acks) {
         let Acks { now, sent, bytes, in_flight, app_limited } = acks;
         let (acked, flight) = (bytes as f64, (bytes + in_flight) as f64);
-        let quiet = app_limited && flight < MIN_PACKETS * self.mtu;
+        // A flow that has yielded has little in the queue, and a longer route looks like a rival.
+        let quiet = (app_limited && flight < MIN_PACKETS * self.mtu) || self.phase == Phase::Share;
         self.round_trip.record(now, now.saturating_sub(sent), quiet);
         let rounds = now.saturating_sub(self.last_ack).div_duration_f64(self.round());
         self.claim.record_queue(self.round_trip.queue(), rounds);
@@ -190,7 +193,10 @@ impl Model {
         }
         // On a short path the queue is the peer's socket buffer, which overflows without warning.
         if self.peer_buffer > 0.0 {
-            let path = self.best_rate * self.round_trip.min().as_secs_f64();
+            // On a longer one the queue is the network's, and holds bytes as the path does.
+            let min = self.round_trip.min();
+            let time = if min < SHORT_PATH { min } else { min + self.round_trip.queue() };
+            let path = self.best_rate * time.as_secs_f64();
             let most = if path < self.peer_buffer {
                 self.peer_buffer.max(path * 1.25)
             } else {

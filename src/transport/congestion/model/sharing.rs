@@ -37,11 +37,12 @@ impl Model {
     }
 
     pub(super) fn weigh_claim(&mut self, now: Duration, rate: f64, rounds: f64) {
-        let full =
-            self.claim.mean_queue() > self.short_queue() && !matches!(self.phase, Phase::Bid(..));
-        self.claim.record_rate(rate, full && self.loss.lasting() > LASTING_LOSS, rounds);
+        let loss = if matches!(self.phase, Phase::Bid(..)) { 0.0 } else { self.loss.lasting() };
+        // With no queue, as behind a policer, only loss beyond any link's own is ours.
+        let full = self.claim.mean_queue() > self.short_queue();
+        self.claim.record_rate(rate, loss > LASTING_LOSS * if full { 1.0 } else { 2.0 }, rounds);
         // So much loss is another flow's bid, and a bid in answer would never let the link rest.
-        if full && self.loss.lasting() > 2.0 * LASTING_LOSS {
+        if loss > 2.0 * LASTING_LOSS {
             self.bid.until = self.bid.until.max(now + self.round() * 64);
         }
     }

@@ -1,0 +1,93 @@
+//! What the soak's processes have reported, and the verdict on it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use super::roles::{Plan, Report};
+use crate::report;
+
+#[derive(Default)]
+pub struct Ledger {
+    /// By server and life: each cell whose add has a sure outcome, and whether it was applied.
+    adds: HashMap<(u32, u32), Vec<(usize, bool)>>,
+    audited: usize,
+    /// By what was waited for: the successes and the failures.
+    waits: BTreeMap<String, [u64; 2]>,
+    /// When each process last succeeded at each kind of wait.
+    progress: BTreeMap<(String, String), Instant>,
+    gauges: BTreeMap<String, Vec<[u64; 3]>>,
+    faults: Vec<String>,
+}
+
+impl Ledger {
+    pub fn record(&mut self, plan: &Plan, report: Report) {
+        match report {
+            Report::Add { server, life, cell, applied } => {
+                self.adds.entry((server, life)).or_default().push((cell, applied))
+            }
+            Report::Waited { what, ok } => {
+                self.waits.entry(what.clone()).or_default()[usize::from(!ok)] += 1;
+                if ok && !what.contains("connect") {
+                    self.progress.insert((plan.name(), what), Instant::now());
+                }
+            }
+            Report::Gauges(gauges) if plan.rank == 0 => {
+                self.gauges.entry(plan.name()).or_default().push(gauges)
+            }
+            Report::Gauges(_) => {}
+            Report::Fault(text) => {
+                eprintln!("{}: {text}", plan.name());
+                self.faults.push(format!("{}: {text}", plan.name()));
+            }
+        }
+    }
+
+    pub fn take_adds(&mut self, server: u32, life: u32) -> Vec<(usize, bool)> {
+        let adds = self.adds.remove(&(server, life)).unwrap_or_default();
+        self.audited += adds.len();
+        adds
+    }
+
+    /// Prints the counts. Fails on any fault, on growth, or on a role that was idle for the last `calm`.
+    pub fn conclude(&mut self, calm: Duration) -> Result<()> {
+        let waits = self
+            .waits
+            .iter()
+            .map(|(what, [ok, failed])| [what.clone(), ok.to_string(), failed.to_string()]);
+        println!(
+            "{}",
+            report::table(["Wait", "Succeeded", "Failed in time"], &Vec::from_iter(waits))
+        );
+        let mut rows = Vec::new();
+        for (name, samples) in &self.gauges {
+            let quarter = samples.len() / 4;
+            // The slack is what one more connection or a few buffers take.
+            for (gauge, (what, slack)) in
+                [("resident KiB", 8192.0), ("tasks", 6.0), ("descriptors", 4.0)]
+                    .into_iter()
+                    .enumerate()
+            {
+                let level = |samples: &[[u64; 3]]| {
+                    report::median(samples.iter().map(|sample| sample[gauge] as f64).collect())
+                        .unwrap_or(0.0)
+                };
+                let (early, late) =
+                    (level(&samples[quarter..2 * quarter]), level(&samples[3 * quarter..]));
+                if late > early * 1.2 + slack {
+                    self.faults.push(format!("{name}: {what} grew from {early} to {late}"));
+                }
+                rows.push([format!("{name}, {what}"), early.to_string(), late.to_string()]);
+            }
+        }
+        println!("{}", report::table(["Median", "Second quarter", "Last quarter"], &rows));
+        let stuck = self.progress.iter().filter(|(_, last)| last.elapsed() > calm);
+        self.faults.extend(stuck.map(|((name, what), _)| {
+            format!("{name}: no {what} succeeds after the faults have ended")
+        }));
+        println!("{} adds were audited, and {} faults found", self.audited, self.faults.len());
+        ensure!(self.faults.is_empty() && self.audited > 0, "the soak failed: {:#?}", self.faults);
+        Ok(())
+    }
+}
