@@ -1,7 +1,5 @@
 //! An inference service that runs its callers' requests through the model in batches.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 use tensorduct::ndarray::{Array2, Axis, Ix1, stack};
 use tensorduct::rpc::{Client, Context, Method, Router, gather};
@@ -75,7 +73,7 @@ async fn main() -> Result<()> {
         println!("request {n}: {:?}, in a batch of {batch}", logits.as_slice::<f32>()?);
     }
 
-    server.shutdown(Duration::from_secs(5)).await?;
+    server.shutdown().await?;
     endpoint.shutdown().await;
     model.join().expect("the model does not panic")
 }

@@ -8,7 +8,7 @@ use tensorduct::{Address, ClusterKey, Credentials, DType, Endpoint, Hosts, Rank,
 
 async fn worker(credentials: Credentials, servers: &[Address], rank: u32) -> Result<()> {
     let endpoint = Endpoint::new(credentials)?;
-    let kv = Client::connect(&endpoint, servers, rank).await?;
+    let kv = Client::connect(&endpoint, rank, servers).await?;
     // Every worker may create the table. The first makes it, and the rest open it.
     let embed =
         kv.create(TableSpec::new("embed", DType::F32, &[1000, 4]).rule(Rule::sgd(0.5))).await?;

@@ -25,7 +25,7 @@ struct Tables {
 pub(crate) async fn run(endpoint: &Endpoint, args: &Args) -> Result {
     let mut receiver = Receiver::listen(endpoint, &args.listen, args.workers).await?;
     println!("listening on {}", receiver.local_addr());
-    let kv = Client::connect(endpoint, &args.kv, args.rank).await?;
+    let kv = Client::connect(endpoint, args.rank, &args.kv).await?;
 
     let mut subgraphs = Vec::new();
     while let Some(subgraph) = next(&mut receiver).await? {

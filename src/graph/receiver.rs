@@ -31,7 +31,7 @@ struct Ahead {
 }
 
 /// What a [`Receiver`] yields.
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 #[expect(clippy::large_enum_variant, reason = "nearly every event is the large one")]
 pub enum Event {

@@ -8,7 +8,7 @@
 //! let endpoint = Endpoint::new(Credentials::from_key(ClusterKey::generate()?))?;
 //! let server = Server::serve(&endpoint, "127.0.0.1:0", ServerConfig::new(1)).await?;
 //!
-//! let kv = Client::connect(&endpoint, [server.local_addr()], 0).await?;
+//! let kv = Client::connect(&endpoint, 0, [server.local_addr()]).await?;
 //! let embed = kv.create(TableSpec::new("embed", DType::F32, &[1000, 2])).await?;
 //! embed.push(&[7, 7], &Tensor::from_vec(&[2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?).await?;
 //! kv.barrier().await?;

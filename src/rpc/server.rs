@@ -14,17 +14,18 @@ use crate::{Error, ErrorKind, Listener, Result};
 #[must_use = "dropping a server stops it"]
 pub struct Server {
     addr: SocketAddr,
+    grace: Duration,
     stop: oneshot::Sender<Duration>,
     /// Ends with the number of calls that had to be cancelled.
     task: AbortOnDropHandle<usize>,
 }
 
 impl Server {
-    pub(super) fn start(listener: Listener, dispatcher: Dispatcher) -> Self {
+    pub(super) fn start(listener: Listener, dispatcher: Dispatcher, grace: Duration) -> Self {
         let (stop, stopped) = oneshot::channel();
         let addr = listener.local_addr();
         let task = tokio::spawn(accept(listener, Arc::new(dispatcher), stopped));
-        Self { addr, stop, task: AbortOnDropHandle::new(task) }
+        Self { addr, grace, stop, task: AbortOnDropHandle::new(task) }
     }
 
     /// The address that clients call.
@@ -32,14 +33,25 @@ impl Server {
         self.addr
     }
 
-    /// Turns new calls away, and waits for those in flight. After `grace` it cancels the rest, and
+    /// Turns new calls away, and waits for those in flight. After
+    /// [`Config::shutdown_grace`](crate::Config::shutdown_grace) it cancels the rest, and
     /// the error says how many. Then [`Endpoint::shutdown`](crate::Endpoint::shutdown) sees the
     /// last replies out.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future cancels every call at once.
-    pub async fn shutdown(self, grace: Duration) -> Result<()> {
+    pub async fn shutdown(self) -> Result<()> {
+        let grace = self.grace;
+        self.shutdown_within(grace).await
+    }
+
+    /// As [`shutdown`](Self::shutdown), with this `grace`.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`shutdown`](Self::shutdown).
+    pub async fn shutdown_within(self, grace: Duration) -> Result<()> {
         let _ = self.stop.send(grace);
         match self.task.await.unwrap_or(0) {
             0 => Ok(()),

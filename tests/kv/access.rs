@@ -22,12 +22,12 @@ async fn the_hook_decides_by_identity_access_and_table() {
     });
     let server = Server::serve(&chief, "127.0.0.1:0", config).await.unwrap();
     let (address, denied) = ([server.local_addr()], ErrorKind::PermissionDenied);
-    let chief = Client::connect(&chief, address, 0).await.unwrap();
+    let chief = Client::connect(&chief, 0, address).await.unwrap();
     for name in ["read", "secret", "write"] {
         chief.create(column(name, 1).shared(true)).await.unwrap();
     }
 
-    fails(Client::connect(&guest, address, 1).await, denied, &["Write"]);
+    fails(Client::connect(&guest, 1, address).await, denied, &["Write"]);
     let guest = Client::connect_unranked(&guest, address).await.unwrap();
     let [read, write]: [Table; 2] = guest.tables().await.unwrap().try_into().unwrap();
     apply(&write, &[0], &[1.0]).await.unwrap();

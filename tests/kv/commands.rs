@@ -18,7 +18,7 @@ async fn a_store_is_listed_saved_and_restored_onto_fewer_servers() {
 
     let credentials = Credentials::from_key_file(sandbox.path("cluster.key")).unwrap();
     let endpoint = Endpoint::new(credentials).unwrap();
-    let kv = Client::connect(&endpoint, [&a, &b], 0).await.unwrap();
+    let kv = Client::connect(&endpoint, 0, [&a, &b]).await.unwrap();
     let spec = TableSpec::new("em\nbed", DType::F32, &[4, 2]).init(Init::Constant(7.0));
     kv.create(spec).await.unwrap();
     kv.close().await.unwrap();

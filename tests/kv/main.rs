@@ -66,7 +66,7 @@ impl Rig {
     }
 
     async fn client_on(&self, host: u8, rank: u32) -> Result<Client, Error> {
-        Client::connect(&self.cluster.endpoint(host), self.addresses(), rank).await
+        Client::connect(&self.cluster.endpoint(host), rank, self.addresses()).await
     }
 
     /// Kills a server, with no word to its clients, and starts an empty one on its port.

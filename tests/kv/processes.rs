@@ -55,7 +55,7 @@ async fn drive() {
     };
 
     let endpoint = Endpoint::new(Credentials::from_key_file(&key).unwrap()).unwrap();
-    let kv = Client::connect(&endpoint, [address], 0).await.unwrap();
+    let kv = Client::connect(&endpoint, 0, [address]).await.unwrap();
     let embed_0 = kv.create(TableSpec::new("embed_0", DType::F32, &[5, 3])).await.unwrap();
     let uniform = Init::Uniform { low: 0.0, high: 0.0, seed: 0 };
     let embed_1 = kv.create(column("embed_1", 5).init(uniform)).await.unwrap();

@@ -107,7 +107,7 @@ async fn shutdown_drains_and_new_calls_wait_for_the_next_server() {
     let address = server.local_addr();
     let replace = async {
         sleep(ms(500)).await;
-        server.shutdown(ms(5000)).await.unwrap();
+        server.shutdown().await.unwrap();
         assert_eq!(counts.get(), [1, 1, 1]);
         endpoint.shutdown().await;
         router(&counts).serve(&cluster.endpoint(1), address).await.unwrap()
@@ -121,7 +121,7 @@ async fn shutdown_drains_and_new_calls_wait_for_the_next_server() {
 
     let cut = async {
         sleep(ms(100)).await;
-        server.shutdown(ms(100)).await
+        server.shutdown_within(ms(100)).await
     };
     let (call, cut) = tokio::join!(client.call(Sleep(9000)), cut);
     fails(cut, ErrorKind::TimedOut, &["1 calls"]);

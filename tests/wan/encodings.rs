@@ -89,7 +89,7 @@ async fn a_table_encodes_only_what_it_is_asked_to() {
         );
     }
     let client =
-        kv::Client::connect(&cluster.endpoint(9), servers.iter().map(kv::Server::local_addr), 0)
+        kv::Client::connect(&cluster.endpoint(9), 0, servers.iter().map(kv::Server::local_addr))
             .await
             .unwrap();
     let exact = client

@@ -34,12 +34,12 @@ async fn call(serving: &Endpoint, calling: &Endpoint) -> Result {
     let reply = client.call(Scale { values }).await?;
     assert_eq!(reply, Tensor::from_vec(&[2, 2], vec![2.0f32, 4.0, 6.0, 8.0])?);
 
-    Ok(server.shutdown(Duration::from_secs(5)).await?)
+    Ok(server.shutdown().await?)
 }
 
 async fn push_and_pull(serving: &Endpoint, calling: &Endpoint) -> Result {
     let server = kv::Server::serve(serving, LOOPBACK, kv::ServerConfig::new(1)).await?;
-    let client = kv::Client::connect(calling, [server.local_addr()], 0).await?;
+    let client = kv::Client::connect(calling, 0, [server.local_addr()]).await?;
     let table = client.create(kv::TableSpec::new("embed", DType::F32, &[4, 2])).await?;
 
     let rows = Tensor::from_vec(&[2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?;

@@ -94,8 +94,8 @@ pub async fn run(options: &Options) -> Result<()> {
     // Drawn alike whatever happens, so that a seed always gives the same schedule.
     while Instant::now() < end {
         let node = &mut nodes[rng.random_range(0..8)];
-        let [length, pause] =
-            [100..LONGEST_FAULT.as_millis() as u64, 200..2500].map(|millis| Duration::from_millis(rng.random_range(millis)));
+        let [length, pause] = [100..LONGEST_FAULT.as_millis() as u64, 200..2500]
+            .map(|millis| Duration::from_millis(rng.random_range(millis)));
         let fault = match (rng.random_range(0..3), &node.server) {
             (0, _) if node.plan.rank == 1 => {
                 node.audit(&ledger).await?;

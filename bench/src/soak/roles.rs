@@ -141,7 +141,7 @@ async fn add(endpoint: &Endpoint, plan: &Plan, server: u32) -> Result<()> {
     loop {
         sleep(TICK).await;
         let connect = async {
-            let client = kv::Client::connect(endpoint, [plan.servers[server as usize]], plan.rank)
+            let client = kv::Client::connect(endpoint, plan.rank, [plan.servers[server as usize]])
                 .await?
                 .with_timeout(LIMIT);
             let (life, adds) = tokio::try_join!(
@@ -217,7 +217,8 @@ async fn sample(endpoint: &Endpoint, plan: &Plan) -> Result<()> {
             let seeds = Vec::from_iter((0..64).map(|_| rand::random_range(0..NODES)));
             let subgraph = sampler.sample(&seeds)?.with_feature("seeds", seeds.into());
             // A trainer that has restarted reads nothing while the other sampler is frozen.
-if let Err(error) = wait("subgraph send", LIMIT + LONGEST_FAULT, sender.send(trainer, &subgraph)).await
+            if let Err(error) =
+                wait("subgraph send", LIMIT + LONGEST_FAULT, sender.send(trainer, &subgraph)).await
             {
                 check(&error);
                 break;

@@ -43,7 +43,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let server = LocalServer::start(&["kv", "serve", "--clients", "1"], &Node::default()).await?;
     let endpoint = Endpoint::new(server.credentials.clone())?;
     let (pull, push, peak) = as_client(&endpoint, async {
-        let kv = Client::connect(&endpoint, [&server.address], 0).await?;
+        let kv = Client::connect(&endpoint, 0, [&server.address]).await?;
         let init = Init::Uniform { low: -1.0, high: 1.0, seed: rand::random() };
         let table = kv.create(TableSpec::new("bench", DType::F32, &[rows, dim]).init(init)).await?;
         let pull = rate(rows, batch, async |ids| table.pull(ids).await.map(drop)).await?;

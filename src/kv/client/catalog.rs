@@ -25,7 +25,7 @@ impl Client {
     ///
     /// If the future is dropped, some shards may exist. Creating the table again completes it.
     pub async fn create(&self, spec: TableSpec) -> Result<Table> {
-        let shards = spec.shards(self.servers() as usize)?;
+        let shards = spec.shards(self.num_servers() as usize)?;
         let name = &spec.definition.name;
         let found = self.describe(Some(name)).await?.remove(name).unwrap_or_default();
         // Once a table has been whole, a missing shard is lost data, and is not made afresh.

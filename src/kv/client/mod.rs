@@ -69,8 +69,8 @@ impl Client {
     /// If the future is dropped, servers that it had reached see this rank die.
     pub async fn connect(
         endpoint: &Endpoint,
-        servers: impl IntoIterator<Item = impl ToAddress>,
         rank: u32,
+        servers: impl IntoIterator<Item = impl ToAddress>,
     ) -> Result<Self> {
         Self::start(endpoint, servers, Some(rank)).await
     }
@@ -137,7 +137,7 @@ impl Client {
     }
 
     /// How many servers there are.
-    pub fn servers(&self) -> u32 {
+    pub fn num_servers(&self) -> u32 {
         self.links().len() as u32
     }
 

@@ -10,7 +10,7 @@ mod sharing;
 mod snapshots;
 mod tables;
 
-use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+use std::{fmt, net::SocketAddr, sync::Arc};
 
 pub use config::{Access, ServerConfig};
 use tokio_util::sync::CancellationToken;
@@ -27,7 +27,6 @@ const HEAVY_BYTES: usize = 2 << 20;
 pub struct Server {
     rpc: rpc::Server,
     state: Arc<State>,
-    grace: Duration,
 }
 
 struct State {
@@ -71,7 +70,7 @@ impl Server {
             closing: CancellationToken::new(),
         });
         let rpc = handlers::router(state.clone()).serve_service(endpoint, address, SERVICE).await?;
-        Ok(Self { rpc, state, grace: endpoint.config().shutdown_grace })
+        Ok(Self { rpc, state })
     }
 
     /// The address that clients connect to.
@@ -137,7 +136,7 @@ impl Server {
     /// Dropping the future stops the server at once.
     pub async fn shutdown(self) -> Result<()> {
         self.state.closing.cancel();
-        self.rpc.shutdown(self.grace).await
+        self.rpc.shutdown().await
     }
 }
 
