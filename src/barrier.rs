@@ -87,10 +87,11 @@ impl Members {
             state.vacate(rank, "was replaced");
         }
         let State { seats, groups, .. } = &mut *state;
-        if newcomer && seats.contains_key(&rank) {
-            // Ranks that have never come may be of the same new job.
-            let keep = |other: &u32| *other != rank && seats.contains_key(other);
-            groups.values_mut().for_each(|group| group.owed.retain(|other, _| keep(other)));
+        if newcomer && !seats.values().any(|seat| matches!(seat, Seat::Held(_))) {
+            // The first of a new job.
+            groups.values_mut().for_each(|group| group.owed.clear());
+        } else if newcomer && seats.contains_key(&rank) {
+            groups.values_mut().for_each(|group| drop(group.owed.remove(&rank)));
         }
         state.tickets += 1;
         let ticket = state.tickets;

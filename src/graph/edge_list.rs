@@ -96,8 +96,9 @@ impl Layout {
             line.split(separator).iter().filter(|field| !field.is_empty()).count() == fields.len()
         };
         let numeric = |line: &&Line| line.split(separator).iter().any(|field| is_numeric(field));
-        if let Some(line) =
-            titles.find(|line| like_an_edge(line) || numeric(line)).or(header.filter(numeric))
+        if let Some(line) = header
+            .filter(numeric)
+            .or_else(|| titles.find(|line| like_an_edge(line) || numeric(line)))
         {
             return Err(line.blame(not_an_edge(line.text)));
         }
@@ -171,6 +172,15 @@ impl<'a> Line<'a> {
         // Files that were joined have a byte-order mark inside, and DOS ends one with Ctrl-Z.
         let text = text.trim_matches(['\u{feff}', '\u{1a}']);
         let comment = ["#", "%", "//"].iter().find_map(|mark| text.trim_start().strip_prefix(mark));
+        // A spreadsheet's error in place of an id, such as `#N/A` or `#REF!`, is no comment.
+        let is_error = |rest: &&str| {
+            let cell = rest.split(SEPARATORS).next().unwrap_or_default();
+            cell == "N/A"
+                || (cell.ends_with(['!', '?'])
+                    && !cell.contains(char::is_lowercase)
+                    && cell.len() > 3)
+        };
+        let comment = comment.filter(|rest| !is_error(rest));
         let blank = text.chars().all(|c| c.is_whitespace() || c == '"' || SEPARATORS.contains(&c));
         // A spreadsheet names its separator on a line of its own.
         (!blank && !text.starts_with("sep=")).then_some(Self {

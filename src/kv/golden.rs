@@ -1,4 +1,4 @@
-//! The first release's bytes for every KV message, which later releases must read alike.
+//! The first release's bytes for every KV message, which later releases must read and write alike.
 
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ fn check<T: Serialize + DeserializeOwned>(name: &str, value: T) {
         .find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
     let old =
         hex::decode(line.unwrap_or_else(|| panic!("add: {name} {}", hex::encode(now.metadata()))));
-    let read: T = body::decode(now.clone().with_metadata(old.unwrap()), 0).unwrap();
+    assert_eq!(now.metadata()[..], old.unwrap(), "{name}");
+    let read: T = body::decode(now.clone(), 0).unwrap();
     assert_eq!(body::encode(Vec::new(), &read).unwrap(), now, "{name}");
 }
 
@@ -34,7 +35,8 @@ where
 }
 
 #[test]
-fn messages_of_the_first_release_are_read() {
+fn messages_are_those_of_the_first_release() {
+    assert_eq!(super::SERVICE, "tensorduct.kv");
     let (table, ids) =
         (|| TableRef { name: "t".into(), generation: 5 }, || Tensor::from(vec![0_i64]));
     let definition = |rule| Definition {

@@ -56,6 +56,8 @@ fn no_edge_vanishes_and_none_is_guessed() {
         ("a,b\nc,d\n", "not an edge"),
         (",node1,node2\n0,3,1\n2,12,0\n", "which columns"),
         ("# dst src\n1 3 0.5\n", "which columns"),
+        ("src,dst\n#REF!,1\n2,3\n", "line 2"),
+        ("0,1\n#N/A,1\n", "line 2"),
         ("", "no edges"),
         ("%%MatrixMarket matrix\n3 3 1\n1 2\n", "Matrix Market"),
     ];

@@ -75,6 +75,7 @@ async fn a_save_destroys_neither_the_last_copy_of_a_table_nor_anyone_elses_files
     rig.restart(0, saving_to(&directory)).await;
     let kv = rig.client(1).await;
     fails(kv.save("s").await, ErrorKind::AlreadyExists, &["\"t\"", "restore it first"]);
+    assert_eq!(fs::read_dir(directory.path().join("s/1002")).unwrap().count(), 0);
     kv.restore("s").await.unwrap();
     kv.create(spec).await.unwrap();
     kv.delete("t").await.unwrap();

@@ -16,7 +16,7 @@ pub struct Ledger {
     /// By what was waited for: the successes and the failures.
     waits: BTreeMap<String, [u64; 2]>,
     /// When each process last succeeded at each kind of wait.
-    progress: BTreeMap<(String, String), Instant>,
+    progress: BTreeMap<(String, String), Option<Instant>>,
     gauges: BTreeMap<String, Vec<[u64; 3]>>,
     faults: Vec<String>,
 }
@@ -29,8 +29,9 @@ impl Ledger {
             }
             Report::Waited { what, ok } => {
                 self.waits.entry(what.clone()).or_default()[usize::from(!ok)] += 1;
-                if ok && !what.contains("connect") {
-                    self.progress.insert((plan.name(), what), Instant::now());
+                if !what.contains("connect") {
+                    let last = self.progress.entry((plan.name(), what)).or_default();
+                    *last = ok.then(Instant::now).or(*last);
                 }
             }
             Report::Gauges(gauges) if plan.rank == 0 => {
@@ -46,7 +47,7 @@ impl Ledger {
 
     pub fn take_adds(&mut self, server: u32, life: u32) -> Vec<(usize, bool)> {
         let adds = self.adds.remove(&(server, life)).unwrap_or_default();
-        self.audited += adds.len();
+        self.audited += adds.iter().filter(|(_, applied)| *applied).count();
         adds
     }
 
@@ -63,30 +64,42 @@ impl Ledger {
         let mut rows = Vec::new();
         for (name, samples) in &self.gauges {
             let quarter = samples.len() / 4;
-            // The slack is what one more connection or a few buffers take.
-            for (gauge, (what, slack)) in
-                [("resident KiB", 8192.0), ("tasks", 6.0), ("descriptors", 4.0)]
-                    .into_iter()
-                    .enumerate()
-            {
+            let (calm_start, calm_end) = (&samples[1..4], &samples[samples.len() - 3..]);
+            // Memory may grow until buffers reach their size. The others must come back to their start.
+            let gauges = [
+                (
+                    "resident KiB",
+                    &samples[quarter..2 * quarter],
+                    &samples[3 * quarter..],
+                    1.2,
+                    4096.0,
+                ),
+                ("tasks", calm_start, calm_end, 1.0, 1.0),
+                ("descriptors", calm_start, calm_end, 1.0, 1.0),
+            ];
+            for (gauge, (what, early, late, factor, slack)) in gauges.into_iter().enumerate() {
                 let level = |samples: &[[u64; 3]]| {
                     report::median(samples.iter().map(|sample| sample[gauge] as f64).collect())
                         .unwrap_or(0.0)
                 };
-                let (early, late) =
-                    (level(&samples[quarter..2 * quarter]), level(&samples[3 * quarter..]));
-                if late > early * 1.2 + slack {
+                let (early, late) = (level(early), level(late));
+                if late > early * factor + slack {
                     self.faults.push(format!("{name}: {what} grew from {early} to {late}"));
                 }
                 rows.push([format!("{name}, {what}"), early.to_string(), late.to_string()]);
             }
         }
-        println!("{}", report::table(["Median", "Second quarter", "Last quarter"], &rows));
-        let stuck = self.progress.iter().filter(|(_, last)| last.elapsed() > calm);
+        println!("{}", report::table(["Median", "Early", "Late"], &rows));
+        let stuck =
+            self.progress.iter().filter(|(_, last)| last.is_none_or(|last| last.elapsed() > calm));
         self.faults.extend(stuck.map(|((name, what), _)| {
             format!("{name}: no {what} succeeds after the faults have ended")
         }));
-        println!("{} adds were audited, and {} faults found", self.audited, self.faults.len());
+        println!(
+            "{} acknowledged adds were audited, and {} faults found",
+            self.audited,
+            self.faults.len()
+        );
         ensure!(self.faults.is_empty() && self.audited > 0, "the soak failed: {:#?}", self.faults);
         Ok(())
     }

@@ -89,6 +89,7 @@ pub async fn run(options: &Options) -> Result<()> {
         if kind == Kind::Server { plan.servers = fronts } else { plan.trainers.extend(fronts) }
     }
 
+    sleep(CALM / 2).await;
     let (mut faults, end) =
         (BTreeMap::<_, u32>::new(), Instant::now() + Duration::from_secs(options.seconds));
     // Drawn alike whatever happens, so that a seed always gives the same schedule.

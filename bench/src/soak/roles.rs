@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use futures::TryFutureExt;
 use rand::RngExt;
 use serde::{Deserialize, Serialize};
 use tensorduct::graph::{Event, Receiver, Sampler, Sender, Store};
@@ -189,18 +190,17 @@ async fn receive(mut receiver: Receiver) -> Result<()> {
     loop {
         // A sampler that is alive is held up for no longer than the other trainer takes to fail.
         match wait("subgraph receive", LIMIT * 3, async {
-            receiver.recv().await.transpose().ok_or(())
+            receiver.recv().await.map_err(Some)?.ok_or(None)
         })
         .await
         {
-            Ok(Ok(Event::Subgraph { subgraph, .. }))
+            Ok(Event::Subgraph { subgraph, .. })
                 if subgraph.feature("seeds")?.as_slice::<i64>()? != subgraph.seeds() =>
             {
                 say(&Report::Fault("a subgraph came with another's feature".into()));
             }
-            Ok(Ok(_)) => {}
-            Ok(Err(error)) => check(&error),
-            Err(()) => sleep(TICK).await,
+            Ok(_) | Err(Some(_)) => {}
+            Err(None) => sleep(TICK).await,
         }
     }
 }
@@ -217,10 +217,10 @@ async fn sample(endpoint: &Endpoint, plan: &Plan) -> Result<()> {
             let seeds = Vec::from_iter((0..64).map(|_| rand::random_range(0..NODES)));
             let subgraph = sampler.sample(&seeds)?.with_feature("seeds", seeds.into());
             // A trainer that has restarted reads nothing while the other sampler is frozen.
-            if let Err(error) =
-                wait("subgraph send", LIMIT + LONGEST_FAULT, sender.send(trainer, &subgraph)).await
+            if wait("subgraph send", LIMIT + LONGEST_FAULT, sender.send(trainer, &subgraph))
+                .await
+                .is_err()
             {
-                check(&error);
                 break;
             }
         }
@@ -233,17 +233,22 @@ async fn call(endpoint: &Endpoint, plan: &Plan, server: usize) -> Result<()> {
         sleep(TICK / 5).await;
         let (first, len) = (u64::from(rand::random::<u32>()), 1 << rand::rng().random_range(0..18));
         let tensor = Tensor::from(Vec::from_iter(first..first + len));
-        match wait(&format!("call to {server}"), LIMIT, client.call(Echo(tensor.clone()))).await {
+        match wait(
+            &format!("call to {server}"),
+            LIMIT,
+            client.call(Echo(tensor.clone())).map_err(tensorduct::Error::from),
+        )
+        .await
+        {
             Ok(reply) if reply != tensor => say(&Report::Fault("an echo differs".into())),
-            Ok(_) => {}
-            Err(error) => check(&error.into()),
+            _ => {}
         }
     }
 }
 
 /// Reports how `work` ended, and a fault if it outlasts `deadline`. Time is counted in ticks, so
 /// that a freeze of this process is left out.
-async fn wait<T, E>(
+async fn wait<T, E: Failure>(
     what: &str,
     deadline: Duration,
     work: impl Future<Output = Result<T, E>>,
@@ -252,12 +257,40 @@ async fn wait<T, E>(
     loop {
         if let Ok(result) = timeout(TICK, &mut work).await {
             say(&Report::Waited { what: what.into(), ok: result.is_ok() });
+            result.as_ref().err().into_iter().flat_map(E::errors).for_each(check);
             return result;
         }
         waited += TICK;
         if waited == deadline + SLACK {
             say(&Report::Fault(format!("a {what} outlasted its {deadline:?}")));
         }
+    }
+}
+
+/// What a wait can fail with.
+trait Failure {
+    fn errors(&self) -> Vec<&tensorduct::Error>;
+}
+
+impl Failure for tensorduct::Error {
+    fn errors(&self) -> Vec<&Self> {
+        vec![self]
+    }
+}
+
+impl Failure for Option<tensorduct::Error> {
+    fn errors(&self) -> Vec<&tensorduct::Error> {
+        self.iter().collect()
+    }
+}
+
+impl Failure for kv::PushError {
+    fn errors(&self) -> Vec<&tensorduct::Error> {
+        let errors = self.shards().iter().filter_map(|(_, outcome)| match outcome {
+            Outcome::NotApplied(error) | Outcome::Unknown(error) => Some(error),
+            _ => None,
+        });
+        errors.collect()
     }
 }
 

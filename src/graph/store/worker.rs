@@ -98,7 +98,7 @@ impl Store {
     }
 
     /// How many workers the store is for.
-    pub fn workers(&self) -> u32 {
+    pub fn num_workers(&self) -> u32 {
         self.0.welcome.workers
     }
 

@@ -47,10 +47,13 @@ impl Client {
             });
             Stage::Write { version, tables: here.collect() }
         });
-        if let Some(error) = writes.await.into_iter().find_map(Result::err) {
-            // What a server that has gone cannot discard, the next save prunes.
+        // What a server that has gone cannot discard, the next save prunes.
+        let discard = || {
             let discards = everywhere(&|_| Stage::Discard(version));
-            let _ = tokio::time::timeout(Duration::from_secs(2), discards).await;
+            tokio::time::timeout(Duration::from_secs(2), discards)
+        };
+        if let Some(error) = writes.await.into_iter().find_map(Result::err) {
+            let _ = discard().await;
             return Err(error);
         }
         let saved = tables.iter().enumerate().map(|(index, table)| saved(version, index, table));
@@ -60,7 +63,13 @@ impl Client {
             servers: self.links().len(),
             tables: saved.collect(),
         };
-        stage(0, Stage::Commit(manifest)).await?;
+        if let Err(error) = stage(0, Stage::Commit(manifest)).await {
+            // After any failure but a refusal, the manifest may name this version.
+            if error.kind() == crate::ErrorKind::AlreadyExists {
+                let _ = discard().await;
+            }
+            return Err(error);
+        }
         let prunes = everywhere(&|_| Stage::Prune(version));
         for error in prunes.await.into_iter().filter_map(Result::err) {
             tracing::warn!(%error, "the snapshot is saved, but an older one is left");

@@ -176,7 +176,7 @@ impl Tables {
         });
         let old = same.then(|| entries.remove(&table.name));
         drop(entries);
-        if old.is_some() {
+        if old.is_some() && !unless_complete {
             let mut deleted = lock(&self.deleted);
             deleted.truncate(4095);
             deleted.push_front(table.name);
