@@ -15,7 +15,9 @@ CONTENDERS = ["tensorduct", "rustls", "tonic", "tensorduct 16 lanes"]
 
 def speeds(report: str, link: str) -> dict[str, int]:
     table = report.split(f"### {link}:")[1].split("###")[0]
-    return {name: int(rate) for name, rate in re.findall(r"^\| (\w.*?) +\| (\d+) ", table, re.M)}
+    return {
+        name: int(rate) for name, rate in re.findall(r"^\| (\w.*?) +\| (\d+) ", table, re.MULTILINE)
+    }
 
 
 def main() -> None:

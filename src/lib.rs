@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 
+// Each store uses only a part of `barrier` and `shm`.
 #[cfg(any(feature = "graph", feature = "kv"))]
+#[cfg_attr(not(all(feature = "graph", feature = "kv")), allow(dead_code, unused_imports))]
 mod barrier;
 mod cluster;
 mod error;
@@ -16,6 +18,7 @@ pub mod queue;
 #[cfg(feature = "rpc")]
 pub mod rpc;
 #[cfg(feature = "shm")]
+#[cfg_attr(not(all(feature = "graph", feature = "kv")), allow(dead_code, unused_imports))]
 mod shm;
 mod sync;
 mod tensor;

@@ -1,6 +1,6 @@
 //! What the soak's processes have reported, and the verdict on it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -19,6 +19,8 @@ pub struct Ledger {
     progress: BTreeMap<(String, String), Option<Instant>>,
     gauges: BTreeMap<String, Vec<[u64; 3]>>,
     faults: Vec<String>,
+    /// The latest events, to explain a failure.
+    history: VecDeque<(Instant, String)>,
 }
 
 impl Ledger {
@@ -38,10 +40,18 @@ impl Ledger {
                 self.gauges.entry(plan.name()).or_default().push(gauges)
             }
             Report::Gauges(_) => {}
+            Report::Failed(text) => self.note(format!("{}: {text}", plan.name())),
             Report::Fault(text) => {
                 eprintln!("{}: {text}", plan.name());
                 self.faults.push(format!("{}: {text}", plan.name()));
             }
+        }
+    }
+
+    pub fn note(&mut self, event: String) {
+        if !self.history.iter().take(4).any(|(_, last)| *last == event) {
+            self.history.truncate(60);
+            self.history.push_front((Instant::now(), event));
         }
     }
 
@@ -100,6 +110,9 @@ impl Ledger {
             self.audited,
             self.faults.len()
         );
+        for (time, event) in self.history.iter().rev().filter(|_| !self.faults.is_empty()) {
+            eprintln!("{:.1?} ago: {event}", time.elapsed());
+        }
         ensure!(self.faults.is_empty() && self.audited > 0, "the soak failed: {:#?}", self.faults);
         Ok(())
     }

@@ -121,6 +121,10 @@ pub async fn run(options: &Options) -> Result<()> {
                 "freezes"
             }
         };
+        ledger
+            .lock()
+            .expect("no reader panics")
+            .note(format!("end of {length:?} of {fault} for {}", node.plan.name()));
         *faults.entry(fault).or_default() += 1;
         sleep(pause).await;
         for node in &mut nodes {

@@ -69,6 +69,8 @@ pub enum Report {
     },
     /// Resident KiB, tasks and descriptors.
     Gauges([u64; 3]),
+    /// An error that the schedule may excuse.
+    Failed(String),
     Fault(String),
 }
 
@@ -257,7 +259,12 @@ async fn wait<T, E: Failure>(
     loop {
         if let Ok(result) = timeout(TICK, &mut work).await {
             say(&Report::Waited { what: what.into(), ok: result.is_ok() });
-            result.as_ref().err().into_iter().flat_map(E::errors).for_each(check);
+            result
+                .as_ref()
+                .err()
+                .into_iter()
+                .flat_map(E::errors)
+                .for_each(|error| check(what, error));
             return result;
         }
         waited += TICK;
@@ -294,8 +301,9 @@ impl Failure for kv::PushError {
     }
 }
 
-/// No fault of the schedule's can excuse these.
-fn check(error: &tensorduct::Error) {
+/// Some kinds of error no fault of the schedule's can excuse.
+fn check(what: &str, error: &tensorduct::Error) {
+    say(&Report::Failed(format!("{what}: {error}")));
     if matches!(
         error.kind(),
         ErrorKind::Protocol | ErrorKind::InvalidInput | ErrorKind::Authentication
