@@ -167,7 +167,7 @@ impl Session {
     pub(super) async fn probe(&self) -> bool {
         let before = self.order(Order::Ping);
         // Time for a few lost packets, or for a busy runtime at the other end.
-        let limit = (before.rtt * 10).max(Duration::from_secs(2));
+        let limit = (before.min_rtt * 10).max(Duration::from_secs(2));
         // Counted in steps, so that time in which our own runtime is blocked does not count.
         for _ in 0..limit.as_millis() / 10 {
             sleep(Duration::from_millis(10)).await;

@@ -21,7 +21,7 @@ use quinn_proto::{
 use rustls::pki_types::CertificateDer;
 use tokio::time::Sleep;
 
-use super::{Port, Stream, port::Inbox, tuning::MAX_BATCH_BYTES};
+use super::{Port, Stream, liveness::Liveness, port::Inbox, tuning::MAX_BATCH_BYTES};
 use crate::{Error, ErrorKind, Identity, Result, sync::lock, wire::Reason};
 
 /// The bytes read, and the bytes sent, in one turn. Other tasks wait no longer than this takes,
@@ -44,6 +44,8 @@ pub(crate) struct Connection {
     blocked: Option<(Transmit, BoxFuture<'static, ()>)>,
     timer: Option<(Instant, Pin<Box<Sleep>>)>,
     evicted: bool,
+    liveness: Liveness,
+    lapsed: bool,
     buffers: (usize, usize),
     /// Shared with the congestion controller.
     peer_buffer: Arc<AtomicU64>,
@@ -99,7 +101,10 @@ impl Connection {
         inbox: Arc<Mutex<Inbox>>,
         peer_buffer: Arc<AtomicU64>,
     ) -> Self {
+        let settings = &port.transport.settings;
         Self {
+            liveness: Liveness::new(settings.liveness, settings.network.now()),
+            lapsed: false,
             quic,
             buffers: port.socket.buffers(),
             port,
@@ -128,6 +133,11 @@ impl Connection {
         if self.quic.poll_timeout().is_some_and(|deadline| deadline <= now) {
             self.quic.handle_timeout(now);
         }
+        if now >= self.liveness.next_check {
+            let frames = self.quic.stats().frame_rx;
+            let lapsed = self.liveness.has_lapsed(frames.acks + frames.stream + frames.ping, now);
+            self.lapsed |= lapsed && !self.quic.is_handshaking() && !self.quic.is_closed();
+        }
         self.report();
         more
     }
@@ -139,7 +149,10 @@ impl Connection {
                 let text = "the handshake gave way to newer ones";
                 return Some(Event::Lost(Error::new(ErrorKind::Overloaded, text)));
             }
-            return Some(match self.quic.poll()? {
+            let Some(event) = self.quic.poll() else {
+                return self.lapsed.then(|| Event::Lost(self.explain(ConnectionError::TimedOut)));
+            };
+            return Some(match event {
                 Quic::Connected => Event::Connected,
                 Quic::ConnectionLost { reason } => Event::Lost(self.explain(reason)),
                 Quic::Stream(StreamEvent::Readable { id }) => Event::Readable(Stream(id)),
@@ -152,7 +165,12 @@ impl Connection {
 
     /// Sends packets and sets the timer. Returns whether another turn is due at once.
     pub(crate) fn transmit(&mut self, cx: &mut Context<'_>) -> bool {
-        self.send(cx) || self.quic.poll_timeout().is_some_and(|deadline| self.wake_at(cx, deadline))
+        let check = self.liveness.next_check;
+        self.send(cx)
+            || self
+                .quic
+                .poll_timeout()
+                .is_some_and(|deadline| self.wake_at(cx, deadline.min(check)))
     }
 
     /// Sends one turn's packets. Returns whether there may be more.

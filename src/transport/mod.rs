@@ -7,6 +7,7 @@
 
 mod congestion;
 mod connection;
+mod liveness;
 mod port;
 #[cfg(feature = "sim")]
 pub mod sim;

@@ -111,3 +111,19 @@ async fn cubic_can_be_chosen_and_takes_loss_for_congestion() {
     }
     assert!(times[0] * 3 < times[1], "{times:?}");
 }
+
+/// A pause of either process looks the same to QUIC as this spell of delay.
+#[tokio::test(start_paused = true)]
+async fn an_inflated_round_trip_does_not_stretch_the_liveness_timeout() {
+    let cluster = over(6, Link::new(100.0, ms(20)));
+    let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+    cluster.network().set_link(Link::new(100.0, ms(15_000)));
+    carry(&mut near, &mut far, 4000).await;
+    sleep(ms(12_000)).await;
+    assert!(near.stats().round_trip() > ms(1500));
+    cluster.set_dark(1, true);
+    // What was on its way still arrives.
+    let lost =
+        tokio::time::timeout(ms(7500 + 22_000), near.recv()).await.expect("it waits too long");
+    fails(lost, ErrorKind::PeerLost, &["stopped answering"]);
+}
