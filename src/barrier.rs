@@ -151,8 +151,9 @@ impl State {
             group.owed.extend((count > 1).then(|| (rank, (count - 1, error.clone()))));
             return Err(error);
         }
+        // A new call can overtake the news that the last one was dropped.
         if group.waiting.contains_key(&rank) {
-            return Err(Error::invalid(format!("rank {rank} is waiting in this barrier already")));
+            group.fail(ranks, &stopped_waiting().with_rank("rank", rank));
         }
         let (answer, outcome) = oneshot::channel();
         self.tickets += 1;
@@ -222,10 +223,12 @@ impl Arrival<'_> {
 
 impl Drop for Arrival<'_> {
     fn drop(&mut self) {
-        self.fail(|_| {
-            Error::new(ErrorKind::Aborted, "the barrier failed, as this member stopped waiting")
-        });
+        self.fail(|_| stopped_waiting());
     }
+}
+
+fn stopped_waiting() -> Error {
+    Error::new(ErrorKind::Aborted, "the barrier failed, as this member stopped waiting")
 }
 
 impl Membership {

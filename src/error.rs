@@ -33,9 +33,11 @@ struct Details {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The caller passed a bad value or a malformed file. Nothing changed.
+    /// The caller passed a bad value or a malformed file. Nothing changed, unless it is about the
+    /// reply to a call, as `CallError` tells.
     InvalidInput,
-    /// A value is over a limit, ours or the peer's. Nothing was sent or changed.
+    /// A value is over a limit, ours or the peer's. Nothing was sent or changed, unless it is the
+    /// reply to a call, as `CallError` tells.
     TooLarge,
     /// The named tensor, service or file does not exist.
     NotFound,

@@ -26,8 +26,12 @@ mod text;
 mod tls;
 mod transport;
 // Public only for the fuzz targets, tests and benchmarks. Outside the compatibility promise.
+#[cfg(not(doc))]
 #[doc(hidden)]
 pub mod wire;
+// Were it hidden from rustdoc, the API's listing would lack the items that are exported from it.
+#[cfg(doc)]
+mod wire;
 
 pub use bytes;
 pub use half;
@@ -48,5 +52,4 @@ pub use transport::Congestion;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub use transport::sim;
-#[doc(inline)]
 pub use wire::{Descriptor, Limits, Message};

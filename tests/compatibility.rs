@@ -70,5 +70,5 @@ async fn a_claim_a_subgraph_and_the_end_of_an_epoch() {
         panic!("no subgraph")
     };
     assert_eq!((subgraph.seeds(), subgraph.feature("label").unwrap().len()), (&[9][..], 1));
-    assert!(matches!(receiver.recv().await, Ok(Some(graph::Event::EndOfEpoch { epoch: 2 }))));
+    assert!(matches!(receiver.recv().await, Ok(Some(graph::Event::EndOfEpoch { epoch: 2, .. }))));
 }

@@ -83,14 +83,14 @@ fn read(message: &Message) -> (u32, usize) {
 /// The sender, number and size of the next event, which must be a message.
 async fn next(receiver: &mut Receiver) -> (u32, (u32, usize)) {
     match receiver.recv().await.unwrap() {
-        Some(Event::Message { sender, message }) => (sender, read(&message)),
+        Some(Event::Message { sender, message, .. }) => (sender, read(&message)),
         other => panic!("expected a message, not {other:?}"),
     }
 }
 
 async fn finished(receiver: &mut Receiver) -> u32 {
     match receiver.recv().await.unwrap() {
-        Some(Event::Finished { sender }) => sender,
+        Some(Event::Finished { sender, .. }) => sender,
         other => panic!("expected an end, not {other:?}"),
     }
 }
@@ -125,12 +125,12 @@ async fn the_mixed_messages_of_64_senders_arrive_once_and_in_order() {
     let (mut counts, mut ends) = ([0; 64], Vec::new());
     while let Some(event) = receiver.recv().await.unwrap() {
         match event {
-            Event::Message { sender, message } => {
+            Event::Message { sender, message, .. } => {
                 let count = &mut counts[sender as usize];
                 assert_eq!(read(&message), (*count, size(sender, *count)));
                 *count += 1;
             }
-            Event::Finished { sender } => ends.push((sender, counts[sender as usize])),
+            Event::Finished { sender, .. } => ends.push((sender, counts[sender as usize])),
             other => panic!("unexpected {other:?}"),
         }
     }

@@ -1,6 +1,6 @@
 //! A child process that talks in lines, for the suites that need no runtime to drive one.
 
-use std::io::{BufRead, BufReader, Lines};
+use std::io::{self, BufRead, BufReader, Lines};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result};
@@ -43,8 +43,14 @@ pub fn memory(process: u32, file: &str, field: &str) -> Result<u64> {
 
 /// Ends this process once its standard input closes.
 pub fn exit_with_parent() {
+    when_parent_goes(|| std::process::exit(0));
+}
+
+/// Calls `act`, on a thread of its own, once standard input closes.
+pub fn when_parent_goes(act: impl FnOnce() + Send + 'static) {
     std::thread::spawn(|| {
-        std::io::stdin().lines().for_each(drop);
-        std::process::exit(0);
+        // A read error means the same as the end of input.
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        act();
     });
 }

@@ -7,7 +7,6 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{io, thread};
 
 use anyhow::{Context, Result};
 use futures::future::BoxFuture;
@@ -15,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 
-use crate::peers;
 use crate::workload::Workload;
+use crate::{helper, peers};
 
 /// All that one process needs to know.
 #[derive(Serialize, Deserialize)]
@@ -73,11 +72,7 @@ fn drive<T: Send + 'static>(
     work: BoxFuture<'static, Result<T>>,
 ) -> Result<Option<T>> {
     let (open, closed) = oneshot::channel::<()>();
-    thread::spawn(move || {
-        // A read error means the same as the end of input.
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        drop(open);
-    });
+    helper::when_parent_goes(|| drop(open));
     let mut builder = match flavor {
         Flavor::CurrentThread => Builder::new_current_thread(),
         Flavor::MultiThread => Builder::new_multi_thread(),
@@ -94,5 +89,5 @@ fn drive<T: Send + 'static>(
 
 /// The most bytes that this process has had resident.
 fn peak_memory() -> Result<u64> {
-    crate::helper::memory(std::process::id(), "status", "VmHWM")
+    helper::memory(std::process::id(), "status", "VmHWM")
 }

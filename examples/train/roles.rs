@@ -51,13 +51,13 @@ pub(crate) async fn store(endpoint: &Endpoint, args: &Args) -> Result {
     }
     kv.close().await?;
 
-    let mut spec = StoreSpec::new(&args.store, data.graph, args.workers).feature(
+    let mut spec = StoreSpec::new(&args.store, data.graph, args.workers).with_feature(
         Domain::Node,
         "label",
         data.labels,
     );
     for (name, mask) in MASKS.into_iter().zip(data.masks) {
-        spec = spec.feature(Domain::Node, name, mask);
+        spec = spec.with_feature(Domain::Node, name, mask);
     }
     Ok(StoreServer::publish(spec).await?.wait().await?)
 }

@@ -36,6 +36,7 @@ struct Ahead {
 #[expect(clippy::large_enum_variant, reason = "nearly every event is the large one")]
 pub enum Event {
     /// The next subgraph of one sender, validated.
+    #[non_exhaustive]
     Subgraph {
         /// The sender's rank.
         sender: u32,
@@ -43,6 +44,7 @@ pub enum Event {
         subgraph: Subgraph,
     },
     /// Every sender has ended this epoch, or has gone.
+    #[non_exhaustive]
     EndOfEpoch {
         /// The epoch's number, from 0.
         epoch: u64,

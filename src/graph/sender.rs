@@ -41,6 +41,16 @@ impl Sender {
         self
     }
 
+    /// This sender's rank.
+    pub fn rank(&self) -> u32 {
+        self.queue.rank()
+    }
+
+    /// The receivers' ids, in order.
+    pub fn receivers(&self) -> impl ExactSizeIterator<Item = u32> {
+        self.queue.receivers()
+    }
+
     /// The epoch that subgraphs are now sent in.
     pub fn epoch(&self) -> u64 {
         *self.epochs.values().min().expect("a sender has a receiver")

@@ -33,7 +33,7 @@ pub struct Config {
     pub(super) lanes: usize,
     congestion: Congestion,
     max_connections: usize,
-    socket_buffer: usize,
+    socket_buffer: u64,
     authorize: Option<Authorize>,
     pub(crate) network: Network,
 }
@@ -109,8 +109,8 @@ impl Config {
 
     /// Sets how many pipes a client may have open on one connection; more wait their turn. The
     /// default is 1,024, whose own credit comes to 32 MiB.
-    pub fn max_pipes(mut self, count: u32) -> Self {
-        self.max_pipes = count;
+    pub fn max_pipes(mut self, count: usize) -> Self {
+        self.max_pipes = count.try_into().unwrap_or(u32::MAX);
         self
     }
 
@@ -122,7 +122,7 @@ impl Config {
 
     /// Sets the size to ask for each socket's buffers. The default is 4 MiB. The system may grant
     /// less, which [`Stats`](crate::Stats) shows.
-    pub fn socket_buffer(mut self, bytes: usize) -> Self {
+    pub fn socket_buffer(mut self, bytes: u64) -> Self {
         self.socket_buffer = bytes;
         self
     }
@@ -196,7 +196,7 @@ impl Config {
             network: self.network.clone(),
             liveness,
             congestion: self.congestion,
-            socket_buffer: self.socket_buffer.min(1 << 29),
+            socket_buffer: self.socket_buffer.min(1 << 29) as usize,
             max_connections,
             // Stripes that wait for their descriptor can hold all the credit, and must still
             // leave room for that descriptor and for granted messages.

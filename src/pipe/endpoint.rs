@@ -176,11 +176,8 @@ impl Endpoint {
     ) -> Result<Pipe> {
         loop {
             let session = self.0.links.session(&self.0.shared, address).await?;
-            if !patient && session.is_full() {
-                let text = "the connection has as many pipes as the server allows; try again later";
-                return Err(Error::new(ErrorKind::Overloaded, text).with_peer(address));
-            }
-            if let Some(pipe) = session.open(marker).await {
+            let opened = session.open(marker, patient).await;
+            if let Some(pipe) = opened.map_err(|error| error.with_peer(address))? {
                 return Ok(pipe);
             }
         }

@@ -31,10 +31,14 @@ pub struct SendHalf(pub(super) Handle);
 
 /// The receiving direction of a [`Pipe`](crate::Pipe).
 ///
-/// As a [`Stream`] it ends when the peer finishes, and repeats its error if the pipe fails.
+/// As a [`Stream`] it ends when the peer finishes, or after the first error.
 /// Dropping it tells the peer to stop sending.
 #[derive(Debug)]
-pub struct RecvHalf(pub(super) Handle);
+pub struct RecvHalf {
+    pub(super) handle: Handle,
+    /// Whether the `Stream` has given an error.
+    pub(super) failed: bool,
+}
 
 impl SendHalf {
     /// See [`Pipe::send`](crate::Pipe::send).
@@ -162,19 +166,19 @@ impl RecvHalf {
     ///
     /// Dropping the future, or the offer, leaves the message next in line.
     pub async fn recv_offer(&mut self) -> Result<Option<Offer<'_>>> {
-        self.0.with(|pipe, _| pipe.inbound.prefer(None, true, &mut pipe.out));
+        self.handle.with(|pipe, _| pipe.inbound.prefer(None, true, &mut pipe.out));
         let descriptor = poll_fn(|cx| self.poll_head(cx, |head| head.descriptor.clone())).await?;
         Ok(descriptor.map(|descriptor| Offer::new(self, descriptor)))
     }
 
     /// Who is at the other end.
     pub fn peer(&self) -> &Peer {
-        &self.0.session.peer
+        &self.handle.session.peer
     }
 
     /// This pipe's counts and the state of its connection.
     pub fn stats(&self) -> Stats {
-        self.0.stats()
+        self.handle.stats()
     }
 
     /// Looks at the next message without granting or taking it.
@@ -183,8 +187,9 @@ impl RecvHalf {
         cx: &mut Context<'_>,
         look: impl FnOnce(Head<'_>) -> T,
     ) -> Poll<Result<Option<T>>> {
-        let head = self.0.with(|pipe, _| pipe.inbound.poll_head(cx).map_ok(|head| head.map(look)));
-        head.map_err(|error| self.0.blame(error))
+        let head =
+            self.handle.with(|pipe, _| pipe.inbound.poll_head(cx).map_ok(|head| head.map(look)));
+        head.map_err(|error| self.handle.blame(error))
     }
 
     /// `ask_first` says whether later large messages should wait to be accepted.
@@ -194,7 +199,7 @@ impl RecvHalf {
         ask_first: bool,
     ) -> Poll<Result<Option<Message>>> {
         let taken = cooperate(cx, |cx| {
-            self.0.with(|pipe, common| {
+            self.handle.with(|pipe, common| {
                 pipe.inbound.prefer(None, ask_first, &mut pipe.out);
                 let message = ready!(pipe.inbound.poll_take(cx, &mut pipe.out, common))?;
                 Poll::Ready(Ok((message, pipe.inbound.take_target())))
@@ -203,23 +208,23 @@ impl RecvHalf {
         Poll::Ready(match ready!(taken) {
             Ok((Some(message), Some(buffers))) => message.copied_into(buffers).map(Some),
             Ok((message, _)) => Ok(message),
-            Err(error) => Err(self.0.blame(error)),
+            Err(error) => Err(self.handle.blame(error)),
         })
     }
 
     /// Whether the peer has said that it will take no message of ours, and has taken none.
     #[cfg(feature = "rpc")]
     pub(crate) fn was_turned_away(&self) -> bool {
-        self.0.with(|pipe, _| pipe.outbound.told && pipe.outbound.receipted() == 0)
+        self.handle.with(|pipe, _| pipe.outbound.told && pipe.outbound.receipted() == 0)
     }
 
     pub(crate) fn watch(&self) -> super::Watch {
-        self.0.watch()
+        self.handle.watch()
     }
 
     /// Asks the sender to keep at most `bytes` ahead of this reader.
     pub(crate) fn set_window(&mut self, bytes: u64) {
-        self.0.with(|pipe, _| pipe.inbound.prefer(Some(bytes), false, &mut pipe.out));
+        self.handle.with(|pipe, _| pipe.inbound.prefer(Some(bytes), false, &mut pipe.out));
     }
 }
 
@@ -227,7 +232,12 @@ impl Stream for RecvHalf {
     type Item = Result<Message>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.poll_recv(cx, false).map(Result::transpose)
+        if self.failed {
+            return Poll::Ready(None);
+        }
+        let next = ready!(self.poll_recv(cx, false));
+        self.failed = next.is_err();
+        Poll::Ready(next.transpose())
     }
 }
 
@@ -237,7 +247,7 @@ impl Drop for RecvHalf {
             let error = Error::new(ErrorKind::Closed, "the peer has stopped receiving");
             (error.clone(), Reason::from(&error))
         };
-        self.0.release(|pipe, common| pipe.inbound.stop(why, &mut pipe.out, common));
+        self.handle.release(|pipe, common| pipe.inbound.stop(why, &mut pipe.out, common));
     }
 }
 

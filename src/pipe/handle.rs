@@ -49,7 +49,7 @@ impl Pipe {
     pub(super) fn new(session: &Arc<Session>, id: u64) -> Self {
         let handle =
             || Handle { session: session.clone(), id, _endpoint: session.endpoint.upgrade() };
-        Self { send: SendHalf(handle()), recv: RecvHalf(handle()) }
+        Self { send: SendHalf(handle()), recv: RecvHalf { handle: handle(), failed: false } }
     }
 
     /// Queues `message`, waiting while the peer is too far behind.

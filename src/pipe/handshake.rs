@@ -106,7 +106,7 @@ async fn greet_server(
         if lane.is_some_and(|(expected, _)| *expected != identity) {
             return Err(Error::new(ErrorKind::Refused, "the lane has reached another server"));
         }
-        conn.admit(0, MAX_STRIPES);
+        conn.admit(0, MAX_STRIPES)?;
         send_hello(shared, conn, lane.map_or(NO_TOKEN, |(_, token)| token))?;
         let hello = receive_hello(conn).await?;
         // All lanes fill the server's one socket.
@@ -124,7 +124,7 @@ async fn greet_client(shared: &Shared, conn: &mut Connection) -> Result<Arrival>
         let mut token = NO_TOKEN;
         aws_lc_rs::rand::fill(&mut token)
             .map_err(|_| Error::new(ErrorKind::Io, "the system gave no random bytes"))?;
-        conn.admit(shared.config.max_pipes, MAX_STRIPES);
+        conn.admit(shared.config.max_pipes, MAX_STRIPES)?;
         send_hello(shared, conn, token)?;
         let peer = Peer::accepted(identity, conn.remote_addr());
         return Ok(Arrival::First(Session::new(shared, peer, &hello, conn.stats()), token));
@@ -135,7 +135,7 @@ async fn greet_client(shared: &Shared, conn: &mut Connection) -> Result<Arrival>
         Error::new(ErrorKind::NotFound, "the lane's token is of no connection of this client")
     })?;
     // Queued only: if the lane is refused after all, the close goes in its place.
-    conn.admit(0, MAX_STRIPES);
+    conn.admit(0, MAX_STRIPES)?;
     send_hello(shared, conn, NO_TOKEN)?;
     let id = session.with(|state| state.lanes.join().inspect(|_| state.expect_lanes()));
     let id = id.ok_or_else(|| {

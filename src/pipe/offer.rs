@@ -57,7 +57,7 @@ impl<'a> Offer<'a> {
     /// Once polled, the pipe owns the buffers, and the next receive returns the message in them.
     pub async fn accept_into(self, buffers: Vec<TensorMut>) -> Result<Message> {
         self.descriptor.check_buffers(&buffers)?;
-        drop(self.half.0.with(|pipe, _| pipe.inbound.aim(buffers)));
+        drop(self.half.handle.with(|pipe, _| pipe.inbound.aim(buffers)));
         self.accept().await
     }
 
@@ -65,6 +65,6 @@ impl<'a> Offer<'a> {
     /// [`flush`](crate::Pipe::flush) or [`close`](crate::Pipe::close) fails with `reason`.
     pub fn refuse(self, reason: &str) {
         let reason = Reason::new(ErrorKind::Refused, reason);
-        self.half.0.with(|pipe, common| pipe.inbound.refuse(reason, &mut pipe.out, common));
+        self.half.handle.with(|pipe, common| pipe.inbound.refuse(reason, &mut pipe.out, common));
     }
 }

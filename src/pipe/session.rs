@@ -9,7 +9,10 @@ use std::{
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use tokio::{sync::Semaphore, time::sleep};
+use tokio::{
+    sync::{Semaphore, TryAcquireError},
+    time::sleep,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -148,9 +151,24 @@ impl Session {
         result
     }
 
-    /// Opens a pipe, once the server has room for one. `None` if the connection has ended.
-    pub(super) async fn open(self: &Arc<Self>, marker: &Marker) -> Option<Pipe> {
-        let permit = self.slots.clone().acquire_owned().await.ok()?;
+    /// Opens a pipe, once the server has room for one; unless `patient`, no room is an error.
+    /// `None` if the connection has ended.
+    pub(super) async fn open(
+        self: &Arc<Self>,
+        marker: &Marker,
+        patient: bool,
+    ) -> Result<Option<Pipe>> {
+        let permit = match self.slots.clone().try_acquire_owned() {
+            Err(TryAcquireError::NoPermits) if patient => {
+                self.slots.clone().acquire_owned().await.ok()
+            }
+            Err(TryAcquireError::NoPermits) => {
+                let text = "the connection has as many pipes as the server allows; try again later";
+                return Err(Error::new(ErrorKind::Overloaded, text));
+            }
+            other => other.ok(),
+        };
+        let Some(permit) = permit else { return Ok(None) };
         let id = self.with(|state| {
             let id = state.error.is_none().then(|| state.add_pipe())?;
             state.update(id, |pipe, _| {
@@ -158,8 +176,8 @@ impl Session {
                 (pipe.handles, pipe.permit) = (Pipe::HANDLES, Some(permit));
             });
             Some(id)
-        })?;
-        Some(Pipe::new(self, id))
+        });
+        Ok(id.map(|id| Pipe::new(self, id)))
     }
 
     /// Checks now, instead of at the liveness timeout, whether the peer still answers. If it does
@@ -190,10 +208,6 @@ impl Session {
             state.common.wake(&mut state.driver);
             state.path
         })
-    }
-
-    pub(super) fn is_full(&self) -> bool {
-        self.slots.available_permits() == 0
     }
 
     pub(super) fn is_open(&self) -> bool {

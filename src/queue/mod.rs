@@ -16,7 +16,7 @@
 //! tokio::spawn(sender.close());
 //!
 //! while let Some(event) = receiver.recv().await? {
-//!     if let Event::Message { sender, message } = event {
+//!     if let Event::Message { sender, message, .. } = event {
 //!         println!("sender {sender} says {:?}", message.metadata());
 //!     }
 //! }

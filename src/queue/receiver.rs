@@ -69,6 +69,7 @@ struct Slot {
 #[non_exhaustive]
 pub enum Event {
     /// The next message of one sender.
+    #[non_exhaustive]
     Message {
         /// The sender's rank.
         sender: u32,
@@ -76,6 +77,7 @@ pub enum Event {
         message: Message,
     },
     /// A sender has ended cleanly, after all its messages.
+    #[non_exhaustive]
     Finished {
         /// The sender's rank.
         sender: u32,

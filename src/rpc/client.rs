@@ -83,7 +83,7 @@ impl Client {
     /// They do not wait for room on a full connection, which the calls that wait for them may be
     /// filling, but fail with [`ErrorKind::Overloaded`].
     #[must_use]
-    pub fn within<S>(&self, context: &Context<S>) -> Self {
+    pub fn with_context<S>(&self, context: &Context<S>) -> Self {
         let deadline = self.deadline.into_iter().chain(context.deadline().map(Instant::from)).min();
         Self { deadline, nested: true, ..self.clone() }
     }

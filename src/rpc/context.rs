@@ -23,7 +23,7 @@ impl<S> Context<S> {
     }
 
     /// When the handler will be dropped. Only a streaming call can have no deadline.
-    /// [`Client::within`](super::Client::within) passes it on to nested calls.
+    /// [`Client::with_context`](super::Client::with_context) passes it on to nested calls.
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
     }

@@ -4,10 +4,7 @@ use std::{
     future::poll_fn,
     net::SocketAddr,
     pin::Pin,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, Mutex, atomic::Ordering},
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -21,7 +18,9 @@ use quinn_proto::{
 use rustls::pki_types::CertificateDer;
 use tokio::time::Sleep;
 
-use super::{Port, Stream, liveness::Liveness, port::Inbox, tuning::MAX_BATCH_BYTES};
+use super::{
+    Port, Stream, congestion::Hints, liveness::Liveness, port::Inbox, tuning::MAX_BATCH_BYTES,
+};
 use crate::{Error, ErrorKind, Identity, Result, sync::lock, wire::Reason};
 
 /// The bytes read, and the bytes sent, in one turn. Other tasks wait no longer than this takes,
@@ -47,8 +46,7 @@ pub(crate) struct Connection {
     liveness: Liveness,
     lapsed: bool,
     buffers: (usize, usize),
-    /// Shared with the congestion controller.
-    peer_buffer: Arc<AtomicU64>,
+    hints: Arc<Hints>,
 }
 
 #[derive(Debug)]
@@ -99,7 +97,7 @@ impl Connection {
         handle: ConnectionHandle,
         quic: quinn_proto::Connection,
         inbox: Arc<Mutex<Inbox>>,
-        peer_buffer: Arc<AtomicU64>,
+        hints: Arc<Hints>,
     ) -> Self {
         let settings = &port.transport.settings;
         Self {
@@ -115,7 +113,7 @@ impl Connection {
             blocked: None,
             timer: None,
             evicted: false,
-            peer_buffer,
+            hints,
         }
     }
 
@@ -201,6 +199,8 @@ impl Connection {
             if !self.port.socket.try_send(&transmit, &self.buffer) {
                 let socket = self.port.socket.clone();
                 self.blocked = Some((transmit, Box::pin(async move { socket.writable().await })));
+            } else if self.hints.repeats(transmit.size) {
+                self.port.socket.try_send(&transmit, &self.buffer);
             }
         }
         self.report();
@@ -258,18 +258,21 @@ impl Connection {
     }
 
     /// Lets the peer open `two_way` and `one_way` streams at once, now that it is trusted.
-    pub(crate) fn admit(&mut self, two_way: u32, one_way: u32) {
-        self.port.admit(&self.inbox);
+    pub(crate) fn admit(&mut self, two_way: u32, one_way: u32) -> Result<()> {
+        if !self.port.admit(&self.inbox) {
+            return Err(port_is_full());
+        }
         for (dir, count) in [(Dir::Bi, two_way), (Dir::Uni, one_way)] {
             // quinn reports closed streams only once they are an eighth of the limit.
             let count = if count == 0 { 0 } else { count.saturating_add(count / 7 + 2) };
             self.quic.set_max_concurrent_streams(dir, count.into());
         }
+        Ok(())
     }
 
     /// Tells congestion control how much the peer's socket can hold.
     pub(crate) fn set_peer_buffer(&self, bytes: u32) {
-        self.peer_buffer.store(bytes.into(), Ordering::Relaxed);
+        self.hints.peer_buffer.store(bytes.into(), Ordering::Relaxed);
     }
 
     /// Who the peer proved to be. Known after [`Event::Connected`].
@@ -334,9 +337,7 @@ impl Connection {
             code @ 0x100..0x200 => {
                 transport.credentials.explain_failure(code as u8, detail, by_peer)
             }
-            _ if code == TransportErrorCode::CONNECTION_REFUSED => {
-                Error::new(ErrorKind::Overloaded, "the server is at its limit of connections")
-            }
+            _ if code == TransportErrorCode::CONNECTION_REFUSED => port_is_full(),
             _ if code == TransportErrorCode::APPLICATION_ERROR => {
                 Error::new(ErrorKind::Closed, "the peer closed the connection during the handshake")
             }
@@ -363,6 +364,10 @@ impl Connection {
             other => Error::protocol(format!("QUIC failed: {other}")),
         }
     }
+}
+
+fn port_is_full() -> Error {
+    Error::new(ErrorKind::Overloaded, "the server is at its limit of connections")
 }
 
 impl Drop for Connection {

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     future::poll_fn,
     net::SocketAddr,
-    sync::{Arc, Mutex, Weak, atomic::AtomicU64},
+    sync::{Arc, Mutex, Weak},
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
@@ -18,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Connection, Transport,
+    congestion::Hints,
     socket::{Datagram, Socket},
     udp,
 };
@@ -58,6 +59,7 @@ struct State {
     /// Incoming connections that are not yet admitted, oldest first.
     handshakes: BTreeMap<u64, ConnectionHandle>,
     next_ticket: u64,
+    admitted: usize,
 }
 
 /// The datagrams that wait for one connection's task.
@@ -68,6 +70,7 @@ pub(super) struct Inbox {
     waiter: Waiter,
     /// The key of the connection in `handshakes`.
     ticket: Option<u64>,
+    admitted: bool,
     pub(super) evicted: bool,
 }
 
@@ -86,6 +89,7 @@ impl Port {
             acceptor: None,
             handshakes: BTreeMap::new(),
             next_ticket: 0,
+            admitted: 0,
         };
         // The reader starts when this is dropped, since it cannot reach a port that is half built.
         let (_building, built) = oneshot::channel();
@@ -105,8 +109,8 @@ impl Port {
         name: &str,
     ) -> Result<Connection> {
         let port = Self::bind(transport, udp::any_address(peer))?;
-        let peer_buffer = Arc::<AtomicU64>::default();
-        let config = transport.client_config(peer, peer_buffer.clone());
+        let hints = Arc::<Hints>::default();
+        let config = transport.client_config(peer, hints.clone());
         let now = transport.settings.network.now();
         let mut state = lock(&port.state);
         let (handle, quic) = state
@@ -115,7 +119,7 @@ impl Port {
             .map_err(|error| Error::invalid(format!("cannot connect: {error}")))?;
         let inbox = state.routes.entry(handle).or_default().clone();
         drop(state);
-        Ok(Connection::new(port, handle, quic, inbox, peer_buffer))
+        Ok(Connection::new(port, handle, quic, inbox, hints))
     }
 
     pub(crate) fn local_addr(&self) -> SocketAddr {
@@ -131,12 +135,19 @@ impl Port {
         drop(state);
     }
 
-    /// Stops counting a connection as a handshake.
-    pub(super) fn admit(&self, inbox: &Mutex<Inbox>) {
+    /// Stops counting a connection as a handshake. Returns false if others have filled the port
+    /// since it began, or have evicted it.
+    pub(super) fn admit(&self, inbox: &Mutex<Inbox>) -> bool {
         let mut state = lock(&self.state);
-        if let Some(ticket) = lock(inbox).ticket.take() {
-            state.handshakes.remove(&ticket);
+        let mut inbox = lock(inbox);
+        let Some(ticket) = inbox.ticket else { return true };
+        if inbox.evicted || state.admitted >= self.transport.settings.max_connections {
+            return false;
         }
+        state.handshakes.remove(&ticket);
+        state.admitted += 1;
+        (inbox.ticket, inbox.admitted) = (None, true);
+        true
     }
 
     pub(super) fn report(
@@ -147,9 +158,12 @@ impl Port {
         let mut state = lock(&self.state);
         if event.is_drained()
             && let Some(inbox) = state.routes.remove(&handle)
-            && let Some(ticket) = lock(&inbox).ticket.take()
         {
-            state.handshakes.remove(&ticket);
+            let mut inbox = lock(&inbox);
+            if let Some(ticket) = inbox.ticket.take() {
+                state.handshakes.remove(&ticket);
+            }
+            state.admitted -= usize::from(inbox.admitted);
         }
         state.endpoint.handle_event(handle, event)
     }
@@ -193,8 +207,7 @@ impl Port {
     ) -> Option<Connection> {
         let mut response = Vec::new();
         let peer = incoming.remote_address();
-        let admitted = state.routes.len() - state.handshakes.len();
-        let answer = if admitted >= self.transport.settings.max_connections {
+        let answer = if state.admitted >= self.transport.settings.max_connections {
             Some(state.endpoint.refuse(incoming, &mut response))
         } else if state.handshakes.len() >= UNPROVEN_HANDSHAKES
             && !incoming.remote_address_validated()
@@ -202,12 +215,12 @@ impl Port {
             let retry = state.endpoint.retry(incoming, &mut response);
             retry.map_err(|error| state.endpoint.ignore(error.into_incoming())).ok()
         } else {
-            let peer_buffer = Arc::<AtomicU64>::default();
-            let config = self.transport.server_config(Some((peer, peer_buffer.clone())));
+            let hints = Arc::<Hints>::default();
+            let config = self.transport.server_config(Some((peer, hints.clone())));
             match state.endpoint.accept(incoming, now, &mut response, Some(config)) {
                 Ok((handle, quic)) => {
                     let inbox = state.add_handshake(handle, wakers);
-                    return Some(Connection::new(self.clone(), handle, quic, inbox, peer_buffer));
+                    return Some(Connection::new(self.clone(), handle, quic, inbox, hints));
                 }
                 Err(error) => error.response,
             }

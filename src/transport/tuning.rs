@@ -1,10 +1,6 @@
 //! How QUIC is configured, and why.
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, atomic::AtomicU64},
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use aws_lc_rs::hmac;
 use quinn_proto::{
@@ -16,7 +12,10 @@ use quinn_proto::{
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
-use super::{Congestion, Network, congestion};
+use super::{
+    Congestion, Network,
+    congestion::{self, Hints},
+};
 use crate::{Credentials, Error, Result};
 
 /// The most UDP payload in one system call, over IPv4 or IPv6.
@@ -92,29 +91,25 @@ impl Transport {
         config
     }
 
-    pub(super) fn client_config(
-        &self,
-        peer: SocketAddr,
-        peer_buffer: Arc<AtomicU64>,
-    ) -> ClientConfig {
+    pub(super) fn client_config(&self, peer: SocketAddr, hints: Arc<Hints>) -> ClientConfig {
         let mut config = ClientConfig::new(self.client.clone());
-        config.transport_config(self.path_config(peer, peer_buffer));
+        config.transport_config(self.path_config(peer, hints));
         config
     }
 
     /// With no `peer`, the configuration that looks at a first packet.
     pub(super) fn server_config(
         &self,
-        peer: Option<(SocketAddr, Arc<AtomicU64>)>,
+        peer: Option<(SocketAddr, Arc<Hints>)>,
     ) -> Arc<ServerConfig> {
         let mut config = self.server.clone();
-        if let Some((peer, peer_buffer)) = peer {
-            config.transport_config(self.path_config(peer, peer_buffer));
+        if let Some((peer, hints)) = peer {
+            config.transport_config(self.path_config(peer, hints));
         }
         Arc::new(config)
     }
 
-    fn path_config(&self, peer: SocketAddr, peer_buffer: Arc<AtomicU64>) -> Arc<TransportConfig> {
+    fn path_config(&self, peer: SocketAddr, hints: Arc<Hints>) -> Arc<TransportConfig> {
         let Settings { liveness, window, ref network, .. } = self.settings;
         let route = network.route(peer);
         let packet = route.payload.clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
@@ -136,7 +131,7 @@ impl Transport {
         // 32 Ethernet packets, as much of the web starts with, or 6 of the largest.
         let initial_window = (6 * u64::from(packet)).max(32 * 1452);
         let controller: Arc<dyn ControllerFactory + Send + Sync> = match self.settings.congestion {
-            Congestion::Model => Arc::new(congestion::Factory { initial_window, peer_buffer }),
+            Congestion::Model => Arc::new(congestion::Factory { initial_window, hints }),
             Congestion::Cubic => {
                 Arc::new(CubicConfig::default().initial_window(initial_window).clone())
             }

@@ -21,6 +21,10 @@ const SLOT_BYTES: usize = 1 << 16;
 /// Buffers in one receive. They are decrypted and copied out while still in the core's cache.
 const SLOTS: usize = if quinn_udp::BATCH_SIZE < 4 { quinn_udp::BATCH_SIZE } else { 4 };
 
+/// Packets that the kernel has not joined are read up to this many at a time, since each batch
+/// costs a turn and an acknowledgement.
+const SMALL_BATCH: usize = 32;
+
 thread_local! {
     /// One for each thread, so that a thousand sockets cost no more than one.
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; SLOTS * SLOT_BYTES]);
@@ -55,9 +59,15 @@ impl Socket {
             ready!(self.io.poll_recv_ready(cx))?;
             // A batch that is not full has emptied the socket. Telling tokio so saves the system
             // call that would only find that out.
-            let full = self.io.try_io(Interest::READABLE, || match self.receive(out)? {
-                SLOTS => Ok(()),
-                _ => Err(io::ErrorKind::WouldBlock.into()),
+            let full = self.io.try_io(Interest::READABLE, || {
+                while self.receive(out)? == SLOTS {
+                    if out.iter().map(|datagram| datagram.bytes.len()).sum::<usize>() >= SLOT_BYTES
+                        || out.len() >= SMALL_BATCH
+                    {
+                        return Ok(());
+                    }
+                }
+                Err(io::ErrorKind::WouldBlock.into())
             });
             match full {
                 Ok(()) => return Poll::Ready(Ok(true)),

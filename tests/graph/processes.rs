@@ -30,8 +30,8 @@ async fn two_workers_share_a_graph_and_its_features() {
     let Ok(name) = env::var(WORKER_OF) else {
         let name = unique("three");
         let spec = StoreSpec::new(&name, graph, 2)
-            .feature(Domain::Node, "feat", counting(100))
-            .feature(Domain::Edge, "feat", counting(1000));
+            .with_feature(Domain::Node, "feat", counting(100))
+            .with_feature(Domain::Edge, "feat", counting(1000));
         let server = StoreServer::publish(spec).await.unwrap();
         let [first, second] =
             [(); 2].map(|()| start_worker("two_workers_share_a_graph_and_its_features", &name));

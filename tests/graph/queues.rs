@@ -34,7 +34,7 @@ async fn read_epoch(receiver: &mut Receiver, epoch: u64) -> Vec<i64> {
                 assert_is_small_sample(&subgraph);
                 tags.push(subgraph.feature("tag").unwrap().as_slice::<i64>().unwrap()[0]);
             }
-            Some(Event::EndOfEpoch { epoch: ended }) if ended == epoch => break,
+            Some(Event::EndOfEpoch { epoch: ended, .. }) if ended == epoch => break,
             other => panic!("{other:?} came in epoch {epoch}"),
         }
     }

@@ -76,6 +76,25 @@ async fn one_timeout_fails_the_barrier_for_all_and_no_arrival_carries_over() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_call_that_overtakes_the_end_of_the_last_is_the_next_arrival() {
+    let rig = Rig::new(1, 2).await;
+    let (a, b) = tokio::join!(rig.client(0), rig.client(1));
+    let again = async {
+        sleep(ms(1000)).await;
+        a.barrier().await
+    };
+    let other = async {
+        sleep(ms(2000)).await;
+        (b.barrier().await, b.barrier().await)
+    };
+    let (first, second, (missed, met)) = tokio::join!(a.barrier(), again, other);
+    for result in [first, missed] {
+        assert_eq!(fails(result, ErrorKind::Aborted, &["stopped waiting"]).rank(), Some(0));
+    }
+    second.and(met).unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_barrier_waits_for_its_own_ranks_only() {
     let rig = Rig::new(1, 3).await;
     let (a, c) = tokio::join!(rig.client(0), rig.client(2));

@@ -2,11 +2,11 @@
 
 use serde_json::json;
 use tensorduct::{
-    Credentials, DType, Endpoint,
+    Credentials, DType, Endpoint, ErrorKind,
     kv::{Client, Init, TableSpec},
 };
 
-use crate::process::Sandbox;
+use crate::{all, apply, column, common::fails, process::Sandbox};
 
 #[tokio::test]
 async fn a_store_is_listed_saved_and_restored_onto_fewer_servers() {
@@ -36,6 +36,40 @@ async fn a_store_is_listed_saved_and_restored_onto_fewer_servers() {
     let listed = sandbox.run(&format!("kv list --json --connect {c}")).await.json();
     assert_eq!(listed["tables"][0]["shape"], json!([4, 2]));
     sandbox.run(&format!("kv shutdown --connect {c}")).await.fails(&["shut"]);
+}
+
+/// Past its limit on the size of a file, a process is killed, or its write fails if it ignores that.
+#[tokio::test]
+async fn a_server_that_is_killed_or_out_of_space_amid_a_save_leaves_the_last_snapshot() {
+    for killed in [true, false] {
+        let (sandbox, serve) = (Sandbox::new(), "kv serve --clients 1 --snapshot-dir snapshots");
+        let limit = "ulimit -c 0 && ulimit -f 100";
+        let setup = if killed { limit.into() } else { format!("{limit} && trap '' XFSZ") };
+        let (server, address) = sandbox.serve_after(&setup, serve).await;
+        let credentials = Credentials::from_key_file(sandbox.path("cluster.key")).unwrap();
+        let endpoint = Endpoint::new(credentials).unwrap();
+        let kv = Client::connect(&endpoint, 0, [address]).await.unwrap();
+        let small = kv.create(column("a", 2).init(Init::Constant(1.0))).await.unwrap();
+        kv.save("s").await.unwrap();
+
+        apply(&small, &[0, 1], &[1.0; 2]).await.unwrap();
+        kv.create(column("b", 1_000_000)).await.unwrap();
+        if killed {
+            tokio::select! {
+                saved = kv.save("s") => panic!("the server lived to answer {saved:?}"),
+                outcome = server.wait() => assert_eq!(outcome.status.code(), None),
+            }
+        } else {
+            fails(kv.save("s").await, ErrorKind::Io, &["too large"]);
+            assert_eq!(all(&small).await, [2.0; 2]);
+        }
+
+        let (_server, address) = sandbox.serve(serve).await;
+        let kv = Client::connect(&endpoint, 0, [address]).await.unwrap();
+        let tables = kv.restore("s").await.unwrap();
+        assert_eq!((tables.len(), all(&tables[0]).await), (1, vec![1.0; 2]));
+        kv.save("s").await.unwrap();
+    }
 }
 
 #[tokio::test]

@@ -161,3 +161,23 @@ fn bad_settings_and_a_missing_runtime_are_errors() {
     let config = Config::default().max_pipes(0);
     fails(Endpoint::with_config(credentials, config), ErrorKind::InvalidInput, &["max_pipes", "0"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn clients_that_dial_together_do_not_pass_the_limit_of_connections() {
+    let cluster = Cluster::simulated(1, 0.0);
+    let server = cluster.endpoint_with(1, Config::default().max_connections(3));
+    let listener = server.listen(cluster.any_port(1)).await.unwrap();
+    let patience = Config::default().connect_timeout(ms(3000));
+    let clients: Vec<_> =
+        (2..22).map(|host| cluster.endpoint_with(host, patience.clone())).collect();
+    let dials = clients.iter().map(|client| client.connect(listener.local_addr()));
+    let (admitted, refused): (Vec<_>, Vec<_>) =
+        futures::future::join_all(dials).await.into_iter().partition(Result::is_ok);
+    assert_eq!(admitted.len(), 3);
+    for result in refused {
+        fails(result, ErrorKind::Unreachable, &["limit of connections"]);
+    }
+
+    drop((admitted, clients));
+    cluster.endpoint(30).connect(listener.local_addr()).await.unwrap();
+}

@@ -1,5 +1,6 @@
 //! Clean ends, crashes and shutdown.
 
+use futures::StreamExt;
 use tensorduct::{Config, ErrorKind};
 use tokio::time::{Instant, sleep};
 
@@ -63,6 +64,15 @@ async fn a_drop_delivers_what_was_sent_and_is_not_a_clean_end() {
     drop(near);
     expect(&mut far, &numbered(0, 3_000_000)).await;
     fails(far.recv().await, ErrorKind::Aborted, &["without finishing", "127.0.0.1"]);
+}
+
+#[tokio::test]
+async fn a_stream_ends_after_its_first_error() {
+    let (near, far) = Pair::new(&Cluster::loopback()).await.pipe().await;
+    near.abort("enough");
+    let mut items: Vec<_> = far.split().1.take(5).collect().await;
+    assert_eq!(items.len(), 1);
+    fails(items.remove(0), ErrorKind::Aborted, &["enough"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -194,7 +194,7 @@ async fn calls_that_nest_under_a_small_limit_finish_or_are_told_of_overload() {
         let state = Client::new(&endpoint, other).unwrap();
         let router = Router::new(state).max_calls(4).method(move |context, Bounce(left)| {
             deadlines.lock().unwrap().push(context.deadline().unwrap());
-            let next = context.state().within(&context);
+            let next = context.state().with_context(&context);
             async move { if left > 0 { Ok(next.call(Bounce(left - 1)).await?) } else { Ok(()) } }
         });
         servers.push(router.serve(&endpoint, format!("10.0.0.{host}:1")).await.unwrap());

@@ -137,7 +137,7 @@ async fn a_nested_call_does_not_wait_for_a_connection_that_its_callers_fill() {
     let endpoint = cluster.endpoint_with(1, Config::default().max_pipes(1));
     let client = Client::new(&cluster.endpoint(2), "10.0.0.1:1").unwrap();
     let router = tensorduct::rpc::Router::new(client.clone()).method(|context, Outer| async move {
-        let nested = context.state().within(&context).call(Outer).await;
+        let nested = context.state().with_context(&context).call(Outer).await;
         Ok(nested.is_err_and(|error| error.kind() == Some(ErrorKind::Overloaded)))
     });
     let _server = router.serve(&endpoint, "10.0.0.1:1").await.unwrap();

@@ -30,6 +30,21 @@ async fn it_keeps_its_estimate_across_a_silence() {
     assert!(share(3_000_000, carry(&mut near, &mut far, 3_000_000).await, 100.0) > 0.8);
 }
 
+/// Some 40 packets of each message's last round trip are lost, so most messages would lose a repair.
+#[tokio::test(start_paused = true)]
+async fn the_last_repairs_of_a_message_seldom_need_repair() {
+    let cluster = over(7, Link { loss: 0.025, ..Link::new(200.0, ms(100)) });
+    let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+    carry(&mut near, &mut far, 20_000_000).await;
+    let mut times = Vec::new();
+    for _ in 0..15 {
+        sleep(ms(500)).await;
+        times.push(carry(&mut near, &mut far, 2_000_000).await);
+    }
+    // 83 ms to send, 50 to cross, and one round trip of repair.
+    assert!(times.iter().filter(|&&time| time > ms(290)).count() <= 3, "{times:?}");
+}
+
 #[tokio::test(start_paused = true)]
 async fn it_follows_a_link_that_slows_goes_dark_and_speeds_up() {
     let cluster = over(2, Link::new(80.0, ms(40)));

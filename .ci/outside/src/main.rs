@@ -68,13 +68,14 @@ async fn sample(serving: &Endpoint, calling: &Endpoint) -> Result {
         sender.close().await
     };
     let receiving = async {
-        let Some(graph::Event::Subgraph { sender: 0, subgraph }) = receiver.recv().await? else {
+        let Some(graph::Event::Subgraph { sender: 0, subgraph, .. }) = receiver.recv().await?
+        else {
             panic!("expected a subgraph from sender 0");
         };
         assert_eq!(subgraph.seeds(), [3]);
         assert_eq!(subgraph.inputs(), [0]);
         assert_eq!(subgraph.num_edges(), 4);
-        assert!(matches!(receiver.recv().await?, Some(graph::Event::EndOfEpoch { epoch: 0 })));
+        assert!(matches!(receiver.recv().await?, Some(graph::Event::EndOfEpoch { epoch: 0, .. })));
         assert!(receiver.recv().await?.is_none());
         Ok(())
     };

@@ -64,12 +64,13 @@ pub fn cases() -> Vec<Case> {
         })
     };
     let steady = Workload { pattern: Pattern::OneWay { messages: 10 }, ..echo(4_000_000, 15_000) };
+    let keeps = |of| Bar::Share { of, link: REGION_RATE, at_least: 0.25 };
     let share = |name, title, rival, network| Case {
         entries: vec![
             Entry::new(OURS, OURS, steady),
             Entry { joins: true, ..Entry::new("rival", rival, steady) },
         ],
-        bars: [OURS, "rival"].map(|of| Bar::Share { of, link: REGION_RATE, at_least: 0.25 }).into(),
+        bars: vec![keeps(OURS), keeps("rival"), Bar::Dropped { of: OURS, at_most: None }],
         ..case(name, title, network)
     };
     let crowd = Case {

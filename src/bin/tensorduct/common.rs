@@ -40,7 +40,7 @@ pub(crate) struct Node {
     liveness: Option<Duration>,
     /// The size to ask for the socket's buffers [default: 4194304]
     #[arg(long, value_name = "BYTES")]
-    pub(crate) socket_buffer: Option<usize>,
+    pub(crate) socket_buffer: Option<u64>,
     /// How many connections to make to each server [default: 1]
     #[arg(long, value_name = "N")]
     lanes: Option<usize>,

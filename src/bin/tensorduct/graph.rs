@@ -56,7 +56,7 @@ fn read(args: ServeArgs) -> Result<StoreSpec> {
         StoreSpec::new(args.name, Graph::load(args.edges, args.nodes.or(rows))?, args.workers);
     for (domain, features) in [(Domain::Node, of_nodes), (Domain::Edge, of_edges)] {
         for (name, values) in features {
-            spec = spec.feature(domain, name, values);
+            spec = spec.with_feature(domain, name, values);
         }
     }
     Ok(spec)

@@ -72,7 +72,7 @@ impl StoreSpec {
 
     /// Adds a feature, with a row for each node or each edge.
     #[must_use]
-    pub fn feature(mut self, domain: Domain, name: impl Into<String>, values: Tensor) -> Self {
+    pub fn with_feature(mut self, domain: Domain, name: impl Into<String>, values: Tensor) -> Self {
         self.features.insert(Key::new(domain, name), values);
         self
     }

@@ -37,7 +37,7 @@ const POLL: Duration = Duration::from_millis(20);
 /// # #[tokio::main] async fn main() -> tensorduct::Result<()> {
 /// # let name = &format!("example-{}", std::process::id());
 /// let spec = StoreSpec::new(name, Graph::from_edges(2, &[0], &[1])?, 1)
-///     .feature(Domain::Node, "label", Tensor::from(vec![4_i64, 5]));
+///     .with_feature(Domain::Node, "label", Tensor::from(vec![4_i64, 5]));
 /// let server = StoreServer::publish(spec).await?;
 ///
 /// // In each worker's process:

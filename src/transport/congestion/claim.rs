@@ -14,6 +14,8 @@ const DECAY: f64 = 0.06;
 #[derive(Debug, Clone, Default)]
 pub(super) struct Claim {
     rate: f64,
+    /// The highest rate ever delivered.
+    record: f64,
     /// Means over several round trips: of the queue in seconds, and of our rate when busy.
     queue: f64,
     achieved: f64,
@@ -35,6 +37,11 @@ impl Claim {
 
     pub(super) fn raise(&mut self, delivered: f64) {
         self.rate = self.rate.max(delivered * SHARE);
+        self.record = self.record.max(delivered);
+    }
+
+    pub(super) fn record(&self) -> f64 {
+        self.record
     }
 
     /// Bytes a second.

@@ -47,6 +47,10 @@ impl Loss {
         self.usual
     }
 
+    pub(super) fn is_random(&self) -> bool {
+        self.lasting() <= TOLERATED
+    }
+
     /// Leaves the loss so far out of `lasting`.
     pub(super) fn forgive(&mut self) {
         self.lasting[1] = 0.0;

@@ -1,30 +1,32 @@
 //! Finds the window that fills a path and little more. No I/O and no clock: times are passed in.
 //!
-//! The window that a path needs is its rate × its minimum round trip, plus a short queue. The
-//! window rises to that as soon as a higher rate is seen. A lower rate does not by itself lower
-//! the window, because it may mean another flow, and a flow that yields to every queue starves.
-//! Two experiments, of two round trips each, tell the cases apart:
+//! The window that a path needs is its rate × its minimum round trip, plus a short queue. The rate
+//! is the highest of the last few busy round trips, since a stall at either end can only hide it.
+//! That window yields to other flows' queues, down to the flow's `Claim`.
 //!
 //! ```text
-//!  Search ─ a queue, or heavy loss ─▶ Cruise ─ more window than the rate needs ─▶ Trim
-//!    ▲                                 │  ▲◀─ kept if it cost no rate, or else undone ─┘
-//!    │        no queue; a small share; │  │
-//!    │               or a search ended ▼  │ undone if it gained little
+//!  Search ─ a queue, or heavy loss ─▶ Cruise ─ other flows hold it down ─▶ Bid
+//!    ▲                                 │  ▲◀─ no more rate, or much loss ──┘
+//!    │       no queue, a long one, or  │  │
+//!    │             a search has ended  ▼  │ it gained little
 //!    └── gained twice, with no queue ─ Push ─ gained: again
 //! ```
 //!
 //! A flow with share s of a link gains about (1 − s) of what it adds to its window. So pushing
 //! only while it gains half takes a flow up to about half of a shared link, and no further.
-//! Beside TCP the queue swings too much for such small experiments, and `sharing` takes over.
+//! Beside TCP the queue swings too much for so small an experiment, and `sharing` bids instead.
 
 mod sharing;
 
 use std::time::Duration;
 
+use sharing::Bid;
+
 use super::{
     claim::Claim,
     delivery::{Delivery, Sample},
     loss::Loss,
+    peak::Peak,
     round_trip::RoundTrip,
 };
 
@@ -32,8 +34,8 @@ use super::{
 const PUSH: f64 = 1.25;
 const PUSH_GAIN: f64 = 1.125;
 
-/// The share of the rate that a trim must keep.
-const TRIM_KEEPS: f64 = 0.93;
+/// A push that gains this much has not found the link's rate, though it may have found a rival.
+const SOME_GAIN: f64 = 1.06;
 
 /// How many pushes may be cut short by the application before it is taken to need no more.
 const PUSH_TRIES: u8 = 3;
@@ -55,9 +57,7 @@ pub(super) struct Model {
     round_trip: RoundTrip,
     loss: Loss,
     claim: Claim,
-    /// The latest rate, and the highest since the window was last lowered.
-    rate: f64,
-    best_rate: f64,
+    peak: Peak,
     /// A window that heavy loss forced, which only a push may pass quickly.
     ceiling: f64,
     /// When the window last jumped, and when we last had too little to send. Only packets sent
@@ -67,10 +67,11 @@ pub(super) struct Model {
     /// Losses of packets sent before this are answered already, or were an outage's.
     excused: Duration,
     last_ack: Duration,
-    /// A rate below this is a small share of what the link once gave.
-    small_share: f64,
     pushes_owed: u8,
-    trim: Backoff,
+    /// How many pushes in a row have gained some rate, but too little to go on.
+    doubts: u8,
+    /// The highest rate before the last bid, until that is clearly beaten.
+    to_beat: f64,
     push: Backoff,
     bid: Backoff,
 }
@@ -80,20 +81,9 @@ enum Phase {
     /// Doubles each round trip.
     Search,
     Cruise,
-    Trim(Before),
-    /// With how many pushes in a row have gained.
-    Push(Before, u8),
-    /// The queue is other flows'.
-    Share,
-    /// With the highest rate so far, and when that last rose clearly.
-    Bid(f64, Duration),
-}
-
-/// The state that an experiment is compared with, and returns to.
-#[derive(Debug, Clone, Copy, PartialEq)]
-struct Before {
-    window: f64,
-    rate: f64,
+    /// With the rate to beat, and how many pushes in a row have gained.
+    Push(f64, u8),
+    Bid(Bid),
 }
 
 /// Makes an experiment that keeps failing rarer.
@@ -126,16 +116,15 @@ impl Model {
             round_trip: RoundTrip::new(),
             loss: Loss::default(),
             claim: Claim::default(),
-            rate: 0.0,
-            best_rate: 0.0,
+            peak: Peak::default(),
             ceiling: MAX_WINDOW,
             changed: Duration::ZERO,
             starved: Duration::ZERO,
             excused: Duration::ZERO,
             last_ack: Duration::ZERO,
-            small_share: 0.0,
             pushes_owed: 0,
-            trim: Backoff::default(),
+            doubts: 0,
+            to_beat: f64::INFINITY,
             push: Backoff::default(),
             bid: Backoff::default(),
         }
@@ -157,7 +146,7 @@ impl Model {
         let Acks { now, sent, bytes, in_flight, app_limited } = acks;
         let (acked, flight) = (bytes as f64, (bytes + in_flight) as f64);
         // A flow that has yielded has little in the queue, and a longer route looks like a rival.
-        let quiet = (app_limited && flight < MIN_PACKETS * self.mtu) || self.phase == Phase::Share;
+        let quiet = (app_limited && flight < MIN_PACKETS * self.mtu) || self.has_yielded();
         self.round_trip.record(now, now.saturating_sub(sent), quiet);
         let rounds = now.saturating_sub(self.last_ack).div_duration_f64(self.round());
         self.claim.record_queue(self.round_trip.queue(), rounds);
@@ -172,9 +161,10 @@ impl Model {
         }
         self.last_ack = now;
         let sample = self.delivery.record(now, sent, bytes);
-        self.rate = sample.map_or(self.rate, |sample| sample.rate);
-        self.best_rate = self.best_rate.max(self.rate);
-        self.claim.raise(self.rate);
+        if let Some(Sample { rate, since }) = sample {
+            self.peak.record(rate, if since > self.starved { rounds } else { 0.0 });
+            self.claim.raise(rate);
+        }
 
         if self.phase == Phase::Search {
             if flight >= self.window / 2.0 {
@@ -196,7 +186,7 @@ impl Model {
             // On a longer one the queue is the network's, and holds bytes as the path does.
             let min = self.round_trip.min();
             let time = if min < SHORT_PATH { min } else { min + self.round_trip.queue() };
-            let path = self.best_rate * time.as_secs_f64();
+            let path = self.peak.rate() * time.as_secs_f64();
             let most = if path < self.peer_buffer {
                 self.peer_buffer.max(path * 1.25)
             } else {
@@ -216,108 +206,96 @@ impl Model {
         let Some(share) = heavy else { return };
         match self.phase {
             Phase::Search => self.end_search(now),
-            Phase::Push(before, _) => self.end_push(now, before),
-            Phase::Bid(..) if self.loss.lasting() < sharing::BID_LOSS => return,
-            Phase::Bid(..) => self.end_bid(now),
-            Phase::Share => self.window *= 1.0 - share.min(0.3),
-            Phase::Cruise | Phase::Trim(_) => {
+            Phase::Push(..) => self.end_push(now),
+            Phase::Bid(_) if self.loss.lasting() < sharing::BID_LOSS => return,
+            Phase::Bid(_) => self.end_bid(now),
+            Phase::Cruise => {
                 self.jump(now, Phase::Cruise, self.window * (1.0 - (share * 1.5).min(0.3)));
-                (self.ceiling, self.best_rate) = (self.window, self.rate);
+                self.ceiling = self.window;
                 self.push.fail(now, self.round());
             }
         }
         self.excused = now;
     }
 
+    /// Whether the path loses no more than a link may of its own accord.
+    pub(super) fn loses_at_random(&self) -> bool {
+        self.loss.is_random()
+    }
+
     fn steer(&mut self, now: Duration, Sample { rate, since }: Sample, rounds: f64) {
         let settled = since >= self.changed;
-        let saturated = since > self.starved;
         match self.phase {
-            Phase::Cruise => {
-                self.window = self.window.max(self.needed(rate).min(self.ceiling));
-                if settled && saturated {
-                    self.experiment(now, rate);
-                }
+            Phase::Cruise if settled && since > self.starved => {
+                self.window = self.target();
+                self.experiment(now);
             }
-            Phase::Trim(before) | Phase::Push(before, _) if self.starved > self.changed => {
-                self.jump(now, Phase::Cruise, before.window);
-                self.trim.wait(now, self.round());
+            Phase::Cruise => self.window = self.window.max(self.target()),
+            Phase::Push(..) if self.starved > self.changed => {
+                self.jump(now, Phase::Cruise, self.target());
                 self.push.wait(now, self.round());
             }
-            Phase::Trim(before) if settled && rate >= before.rate * TRIM_KEEPS => {
-                self.jump(now, Phase::Cruise, self.window);
-                (self.best_rate, self.trim) = (rate, Backoff::default());
-            }
-            Phase::Trim(before) if settled => {
-                let others = self.claim.mean_queue() > self.long_queue();
-                self.jump(now, if others { Phase::Share } else { Phase::Cruise }, before.window);
-                self.trim.fail(now, self.round());
-            }
-            Phase::Push(before, gains) if settled && rate >= before.rate * PUSH_GAIN => {
+            Phase::Push(before, gains) if settled && self.peak.rate() >= before * PUSH_GAIN => {
                 (self.ceiling, self.push) = (MAX_WINDOW, Backoff::default());
                 if gains > 0 && self.queue_is_empty() {
                     self.jump(now, Phase::Search, self.window);
                 } else {
-                    let before = Before { window: self.window, rate };
-                    self.jump(
-                        now,
-                        Phase::Push(before, gains.saturating_add(1)),
-                        self.window * PUSH,
-                    );
+                    let phase = Phase::Push(self.peak.rate(), gains.saturating_add(1));
+                    self.jump(now, phase, self.window * PUSH);
                 }
             }
-            // No push lowers the rate, so other flows have spoilt this one.
-            Phase::Push(before, _) if settled && rate < before.rate * TRIM_KEEPS => {
-                self.jump(now, Phase::Cruise, before.window);
-                self.pushes_owed = self.pushes_owed.max(1);
-                self.push.wait(now, self.round());
+            Phase::Push(before, _) if settled && self.peak.rate() >= before * SOME_GAIN => {
+                self.doubts = self.doubts.saturating_add(1);
+                self.jump(now, Phase::Cruise, self.target());
+                if self.doubts > 1 {
+                    self.push.fail(now, self.round())
+                } else {
+                    self.push.wait(now, self.round())
+                }
             }
-            Phase::Push(before, _) if settled => self.end_push(now, before),
-            Phase::Share | Phase::Bid(..) => self.compete(now, rate, saturated, rounds),
+            Phase::Push(..) if settled => self.end_push(now),
+            Phase::Bid(bid) => self.go_on_bidding(now, bid, rate, rounds),
             _ => {}
         }
     }
 
-    /// Starts an experiment, if one is called for. `rate` is what the window achieves.
-    fn experiment(&mut self, now: Duration, rate: f64) {
-        let before = Before { window: self.window, rate };
-        let needed = self.needed(rate);
-        let spare = (rate * self.short_queue().as_secs_f64()).max(needed * 0.05);
-        let wanting = self.pushes_owed > 0 || rate < self.small_share || self.queue_is_empty();
-        if wanting && now >= self.push.until {
+    /// Starts a bid or a push, if one is called for.
+    fn experiment(&mut self, now: Duration) {
+        let wanting = self.pushes_owed > 0 || self.queue_is_empty() || self.is_crowded();
+        if self.bid_is_due(now) {
+            self.start_bid(now);
+        } else if wanting && now >= self.push.until {
             self.pushes_owed = self.pushes_owed.saturating_sub(1);
-            self.jump(now, Phase::Push(before, 0), self.window * PUSH + self.mtu);
-        } else if self.window > needed + spare && now >= self.trim.until {
-            self.jump(now, Phase::Trim(before), needed);
+            self.jump(now, Phase::Push(self.peak.rate(), 0), self.window * PUSH + self.mtu);
         }
     }
 
     fn end_search(&mut self, now: Duration) {
         // The window has nearly doubled in the round trip that the news took to arrive.
-        let window = (self.window * 0.55).max(self.needed(self.rate)).min(self.window);
-        self.jump(now, Phase::Cruise, window);
+        self.jump(now, Phase::Cruise, (self.window * 0.55).max(self.needed()).min(self.window));
         self.pushes_owed = PUSH_TRIES;
     }
 
-    fn end_push(&mut self, now: Duration, before: Before) {
-        self.jump(now, Phase::Cruise, before.window);
+    fn end_push(&mut self, now: Duration) {
+        self.jump(now, Phase::Cruise, self.target().min(self.window / PUSH));
         self.push.fail(now, self.round());
-        self.pushes_owed = 0;
-        // If pushes won this rate from other flows it is about half the link, or else all of it.
-        let shared = before.window > self.needed(before.rate) * PUSH;
-        self.small_share = before.rate * if shared { 0.75 } else { 0.42 };
+        (self.pushes_owed, self.doubts) = (0, 0);
     }
 
     fn jump(&mut self, now: Duration, phase: Phase, window: f64) {
-        tracing::trace!(?now, ?phase, window, rate = self.rate, queue = ?self.round_trip.queue());
+        tracing::trace!(?now, ?phase, window, rate = self.peak.rate(), queue = ?self.round_trip.queue());
         (self.phase, self.changed) = (phase, now);
         self.window = window.max(MIN_PACKETS * self.mtu);
     }
 
-    /// The window that carries `rate` with a short queue. Lost packets use window too.
-    fn needed(&self, rate: f64) -> f64 {
+    fn target(&self) -> f64 {
+        self.needed().min(self.ceiling).max(self.claimed())
+    }
+
+    /// The window that carries the rate with a short queue. Lost packets use window too.
+    fn needed(&self) -> f64 {
         let time = self.round_trip.min() + self.short_queue();
-        rate * time.as_secs_f64() / (1.0 - self.loss.usual()) + 2.0 * self.mtu
+        self.peak.rate() * time.as_secs_f64() / (1.0 - self.loss.usual()) + 2.0 * self.mtu
     }
 
     /// Enough to ride out the jitter of timers and scheduling, and too little to fill a shallow
