@@ -42,6 +42,8 @@ const BACKLOG: i32 = 4096;
 /// A full backlog gives no event when it drains, so `connect` polls.
 const RETRY: Duration = Duration::from_millis(10);
 
+const BIND_TRIES: u32 = 50;
+
 /// Sent to a peer of another user. It is the one byte that starts no MessagePack value.
 const DENIED: &[u8] = &[0xc1];
 
@@ -77,6 +79,20 @@ impl Door {
         }
         let listener = UnixListener::from_std(socket.into()).map_err(|e| Error::io(doing(), e))?;
         Ok(Self { listener, uid: geteuid().as_raw() })
+    }
+
+    /// As [`bind`](Self::bind), but waits a little for the name. A process that its last holder was
+    /// starting keeps it until that process runs its own program.
+    pub(crate) async fn bind_patiently(name: &str) -> Result<Self> {
+        for _ in 0..BIND_TRIES {
+            match Self::bind(name) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                    tokio::time::sleep(RETRY).await;
+                }
+                result => return result,
+            }
+        }
+        Self::bind(name)
     }
 
     /// Waits for a process of this user, turning others away. Cancel safe.

@@ -4,7 +4,7 @@ use std::{
     future::poll_fn,
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, Mutex, atomic::Ordering},
+    sync::{Arc, Mutex},
     task::{Context, Poll},
     time::{Duration, Instant},
 };
@@ -199,7 +199,7 @@ impl Connection {
             if !self.port.socket.try_send(&transmit, &self.buffer) {
                 let socket = self.port.socket.clone();
                 self.blocked = Some((transmit, Box::pin(async move { socket.writable().await })));
-            } else if self.hints.repeats(transmit.size) {
+            } else if self.hints.repeats(transmit.size) && !self.quic.is_handshaking() {
                 self.port.socket.try_send(&transmit, &self.buffer);
             }
         }
@@ -272,7 +272,7 @@ impl Connection {
 
     /// Tells congestion control how much the peer's socket can hold.
     pub(crate) fn set_peer_buffer(&self, bytes: u32) {
-        self.hints.peer_buffer.store(bytes.into(), Ordering::Relaxed);
+        self.hints.set_peer_buffer(bytes.into());
     }
 
     /// Who the peer proved to be. Known after [`Event::Connected`].

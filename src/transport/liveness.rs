@@ -17,12 +17,12 @@ impl Liveness {
         Self { limit, heard: (0, now), next_check: now }
     }
 
-    /// Whether the peer has been silent for the whole limit. Due at `next_check`.
+    /// Whether the peer has been silent for 9/10 to all of the limit. Due at `next_check`.
     pub(super) fn has_lapsed(&mut self, frames: u64, now: Instant) -> bool {
         if frames > self.heard.0 {
             self.heard = (frames, now);
         }
         self.next_check = now + self.limit / 10;
-        now >= self.heard.1 + self.limit
+        now >= self.heard.1 + self.limit / 10 * 9
     }
 }

@@ -21,9 +21,9 @@ const SLOT_BYTES: usize = 1 << 16;
 /// Buffers in one receive. They are decrypted and copied out while still in the core's cache.
 const SLOTS: usize = if quinn_udp::BATCH_SIZE < 4 { quinn_udp::BATCH_SIZE } else { 4 };
 
-/// Packets that the kernel has not joined are read up to this many at a time, since each batch
-/// costs a turn and an acknowledgement.
-const SMALL_BATCH: usize = 32;
+/// The most receives in a batch, where the kernel has not joined packets. Each batch costs a turn
+/// and an acknowledgement.
+const RECEIVES: usize = 8;
 
 thread_local! {
     /// One for each thread, so that a thousand sockets cost no more than one.
@@ -60,14 +60,16 @@ impl Socket {
             // A batch that is not full has emptied the socket. Telling tokio so saves the system
             // call that would only find that out.
             let full = self.io.try_io(Interest::READABLE, || {
-                while self.receive(out)? == SLOTS {
+                for _ in 0..RECEIVES {
+                    if self.receive(out)? < SLOTS {
+                        return Err(io::ErrorKind::WouldBlock.into());
+                    }
                     if out.iter().map(|datagram| datagram.bytes.len()).sum::<usize>() >= SLOT_BYTES
-                        || out.len() >= SMALL_BATCH
                     {
-                        return Ok(());
+                        break;
                     }
                 }
-                Err(io::ErrorKind::WouldBlock.into())
+                Ok(())
             });
             match full {
                 Ok(()) => return Poll::Ready(Ok(true)),

@@ -98,6 +98,41 @@ async fn it_recovers_from_a_longer_route_and_backs_off_behind_a_policer() {
     }
 }
 
+/// Each pair is a link and what it turns into. The buffers are so deep that loss gives no warning.
+#[tokio::test(start_paused = true)]
+async fn it_ends_with_a_short_queue_after_a_deep_link_slows_or_its_route_grows_manyfold() {
+    let deep = |mbit, millis| Link { queue: ms(2000), ..Link::new(mbit, ms(millis)) };
+    let changes = [
+        (deep(30.0, 40), deep(15.0, 40)),
+        (deep(30.0, 40), deep(5.0, 40)),
+        (deep(20.0, 2), deep(20.0, 80)),
+    ];
+    for (before, after) in changes {
+        let cluster = over(8, before);
+        let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+        near.send(Message::new().with_tensor("x", vec![0_u8; 120_000_000].into())).await.unwrap();
+        let watch = async {
+            sleep(ms(2000)).await;
+            cluster.network().set_link(after);
+            sleep(ms(22_000)).await;
+            let (sent, mut round_trips) = (near.stats().bytes_sent(), Vec::new());
+            for _ in 0..9 {
+                sleep(ms(1000)).await;
+                round_trips.push(near.stats().round_trip());
+            }
+            round_trips.sort();
+            (share((near.stats().bytes_sent() - sent) as u32, ms(9000), after.mbit), round_trips[4])
+        };
+        tokio::select! {
+            _ = far.recv() => panic!("more arrived than the link can carry"),
+            (used, round_trip) = watch => assert!(
+                used > 0.8 && round_trip < after.round_trip * 2,
+                "{after:?}: {used}, {round_trip:?}"
+            ),
+        }
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_late_flow_and_a_rival_each_get_a_share() {
     for rival in [Congestion::Model, Congestion::Cubic] {

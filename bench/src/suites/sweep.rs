@@ -140,7 +140,10 @@ fn path_bytes(link: &Link) -> f64 {
 
 impl Flow {
     async fn start(options: &Options, link: Link) -> Result<Self> {
-        let slowness = (0.2 / link.round_trip.as_secs_f64()).clamp(2.0, 100.0) as u32;
+        // Packets arrive on tokio's ticks of a millisecond. One tick must be a small part of the
+        // round trip, and must carry fewer packets than quinn's pacer lets out at once.
+        let slowness = (0.2 / link.round_trip.as_secs_f64()).max(link.mbit / 1250.0);
+        let slowness = slowness.clamp(2.0, 100.0) as u32;
         let network = Network::new(options.seed, link).slowed(slowness);
         let credentials = Credentials::from_key(ClusterKey::generate()?);
         let endpoint = |host| {

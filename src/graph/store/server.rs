@@ -96,7 +96,7 @@ impl StoreServer {
             spec.features
                 .iter()
                 .try_for_each(|(key, values)| key.check(values.spec(), &spec.graph))?;
-            let door = Door::bind(&door(&spec.name))?;
+            let door = Door::bind_patiently(&door(&spec.name)).await?;
             let state = Arc::new(blocking(|| State::new(spec)).await?);
             Ok(Self {
                 task: AbortOnDropHandle::new(tokio::spawn(state.clone().serve(door))),

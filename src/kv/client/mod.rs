@@ -156,7 +156,8 @@ impl Client {
     /// are applied on every server.
     ///
     /// It fails for all if a member dies, leaves, times out, or has a failed push that it has not
-    /// seen. The error names that member in [`Error::rank`].
+    /// seen. The error names that member in [`Error::rank`]. A client and its clones are one
+    /// member, so a second call while one waits fails the first, and is the next arrival.
     ///
     /// # Cancel safety
     ///

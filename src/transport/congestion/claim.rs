@@ -14,7 +14,7 @@ const DECAY: f64 = 0.06;
 #[derive(Debug, Clone, Default)]
 pub(super) struct Claim {
     rate: f64,
-    /// The highest rate ever delivered.
+    /// The highest rate delivered.
     record: f64,
     /// Means over several round trips: of the queue in seconds, and of our rate when busy.
     queue: f64,
@@ -27,10 +27,10 @@ impl Claim {
         self.queue += (queue.as_secs_f64() - self.queue) * weight(rounds);
     }
 
-    /// `rate` is what the window achieves, and `lossy` says that too much is being lost.
-    pub(super) fn record_rate(&mut self, rate: f64, lossy: bool, rounds: f64) {
+    /// `rate` is what the window achieves, and `overloaded` says that the claims are too many.
+    pub(super) fn record_rate(&mut self, rate: f64, overloaded: bool, rounds: f64) {
         self.achieved += (rate - self.achieved) * weight(rounds);
-        if lossy || self.achieved.max(rate) < self.rate * 0.8 {
+        if overloaded || self.achieved.max(rate) < self.rate * 0.8 {
             self.rate *= 1.0 - DECAY * rounds.min(1.0);
         }
     }
@@ -38,6 +38,11 @@ impl Claim {
     pub(super) fn raise(&mut self, delivered: f64) {
         self.rate = self.rate.max(delivered * SHARE);
         self.record = self.record.max(delivered);
+    }
+
+    /// Forgets every rate above `delivered`.
+    pub(super) fn restart(&mut self, delivered: f64) {
+        (self.rate, self.record) = (delivered * SHARE, delivered);
     }
 
     pub(super) fn record(&self) -> f64 {

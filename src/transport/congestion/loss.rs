@@ -47,6 +47,7 @@ impl Loss {
         self.usual
     }
 
+    /// Whether all loss lately is no more than a link may cause.
     pub(super) fn is_random(&self) -> bool {
         self.lasting() <= TOLERATED
     }

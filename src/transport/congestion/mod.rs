@@ -5,6 +5,7 @@
 
 mod claim;
 mod delivery;
+mod hints;
 mod loss;
 mod model;
 mod peak;
@@ -12,13 +13,11 @@ mod round_trip;
 
 use std::{
     any::Any,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+pub(super) use hints::Hints;
 use model::{Acks, Model};
 use quinn_proto::{
     RttEstimator,
@@ -50,26 +49,6 @@ pub(super) struct Factory {
     pub(super) hints: Arc<Hints>,
 }
 
-/// What a connection and its controller tell each other, past quinn.
-#[derive(Debug, Default)]
-pub(super) struct Hints {
-    /// The size of the peer's socket buffer, or 0 until its hello says.
-    pub(super) peer_buffer: AtomicU64,
-    /// How many of the next bytes to send twice.
-    ///
-    /// Once all else is sent, a repair that is lost costs the message another round trip, and on
-    /// a long, lossy link one usually is. The link is idle then, so a second copy is free.
-    twice: AtomicU64,
-}
-
-impl Hints {
-    /// Whether to send a second copy of these `bytes`, which the peer drops if it has the first.
-    pub(super) fn repeats(&self, bytes: usize) -> bool {
-        let left = self.twice.load(Ordering::Relaxed).checked_sub(bytes as u64);
-        left.inspect(|&left| self.twice.store(left, Ordering::Relaxed)).is_some()
-    }
-}
-
 #[derive(Debug, Clone)]
 struct Adapter {
     factory: Arc<Factory>,
@@ -82,6 +61,7 @@ struct Adapter {
 
 impl ControllerFactory for Factory {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
+        self.hints.repeat_nothing();
         let model = Model::new(self.initial_window, mtu.into());
         Box::new(Adapter { factory: self, model, epoch: now, batch: None, app_limited: false })
     }
@@ -101,20 +81,19 @@ impl Controller for Adapter {
 
     fn on_end_acks(&mut self, now: Instant, in_flight: u64, app_limited: bool, _: Option<u64>) {
         self.app_limited = app_limited;
+        if !app_limited {
+            self.factory.hints.repeat_nothing();
+        }
         let Some((bytes, sent)) = self.batch.take() else { return };
-        self.model.set_peer_buffer(self.factory.hints.peer_buffer.load(Ordering::Relaxed));
+        self.model.set_peer_buffer(self.factory.hints.peer_buffer());
         self.model.on_acks(Acks { now: self.since(now), sent, bytes, in_flight, app_limited });
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, _: bool, lost_bytes: u64) {
-        self.model.on_loss(self.since(now), self.since(sent), lost_bytes);
-        let twice = &self.factory.hints.twice;
-        if self.app_limited && self.model.loses_at_random() {
-            // A repair can be a little larger than what was lost.
-            let bytes = twice.load(Ordering::Relaxed) + lost_bytes * 5 / 4;
-            twice.store(bytes.min(self.model.window() / 16), Ordering::Relaxed);
-        } else {
-            twice.store(0, Ordering::Relaxed);
+        let random = self.model.on_loss(self.since(now), self.since(sent), lost_bytes);
+        match random && self.app_limited {
+            true => self.factory.hints.repeat_repairs(lost_bytes, self.model.window()),
+            false => self.factory.hints.repeat_nothing(),
         }
     }
 

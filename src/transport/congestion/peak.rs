@@ -16,14 +16,9 @@ impl Peak {
     pub(super) fn record(&mut self, rate: f64, rounds: f64) {
         self.age += rounds.min(1.0);
         if self.age >= ROUNDS {
-            self.restart(self.rates[1]);
+            *self = Self { rates: [self.rates[1], 0.0], age: 0.0 };
         }
         self.rates[1] = self.rates[1].max(rate);
-    }
-
-    /// Forgets all but `rate`.
-    pub(super) fn restart(&mut self, rate: f64) {
-        *self = Self { rates: [rate, 0.0], age: 0.0 };
     }
 
     /// Bytes a second.

@@ -5,9 +5,11 @@ use std::time::Duration;
 /// How long a minimum stands once a quiet path has stopped confirming it, as after a new route.
 const LIFETIME: Duration = Duration::from_secs(10);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct RoundTrip {
+    /// Zero until the first sample.
     min: Duration,
+    sampled: bool,
     confirmed: Duration,
     /// The least that the path has taken since then with nothing of ours in its queue.
     quiet: Option<Duration>,
@@ -17,13 +19,11 @@ pub(super) struct RoundTrip {
 }
 
 impl RoundTrip {
-    pub(super) fn new() -> Self {
-        let zero = Duration::ZERO;
-        Self { min: Duration::MAX, confirmed: zero, quiet: None, standing: zero, slice: None }
-    }
-
     pub(super) fn record(&mut self, now: Duration, sample: Duration, quiet: bool) {
-        if sample <= self.min.saturating_add(self.min / 32) {
+        if !std::mem::replace(&mut self.sampled, true) {
+            self.min = sample;
+        }
+        if sample <= self.min + self.min / 32 {
             (self.min, self.confirmed, self.quiet) = (self.min.min(sample), now, None);
         } else if quiet {
             // The clock starts at the first doubt, so that one slow packet does not decide.

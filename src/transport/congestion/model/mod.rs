@@ -20,7 +20,7 @@ mod sharing;
 
 use std::time::Duration;
 
-use sharing::Bid;
+use sharing::{Bid, Stake};
 
 use super::{
     claim::Claim,
@@ -58,7 +58,7 @@ pub(super) struct Model {
     loss: Loss,
     claim: Claim,
     peak: Peak,
-    /// A window that heavy loss forced, which only a push may pass quickly.
+    /// A window that heavy loss forced, which only a push or a bid may pass quickly.
     ceiling: f64,
     /// When the window last jumped, and when we last had too little to send. Only packets sent
     /// after both say what the window achieves.
@@ -70,8 +70,7 @@ pub(super) struct Model {
     pushes_owed: u8,
     /// How many pushes in a row have gained some rate, but too little to go on.
     doubts: u8,
-    /// The highest rate before the last bid, until that is clearly beaten.
-    to_beat: f64,
+    stake: Option<Stake>,
     push: Backoff,
     bid: Backoff,
 }
@@ -113,7 +112,7 @@ impl Model {
             mtu: mtu as f64,
             peer_buffer: 0.0,
             delivery: Delivery::default(),
-            round_trip: RoundTrip::new(),
+            round_trip: RoundTrip::default(),
             loss: Loss::default(),
             claim: Claim::default(),
             peak: Peak::default(),
@@ -124,7 +123,7 @@ impl Model {
             last_ack: Duration::ZERO,
             pushes_owed: 0,
             doubts: 0,
-            to_beat: f64::INFINITY,
+            stake: None,
             push: Backoff::default(),
             bid: Backoff::default(),
         }
@@ -176,7 +175,7 @@ impl Model {
         } else if let Some(sample) = sample {
             self.ceiling = (self.ceiling + acked / 256.0).min(MAX_WINDOW);
             if sample.since > self.starved {
-                self.weigh_claim(now, sample.rate, rounds);
+                self.weigh_claim(now, sample, rounds);
             }
             self.steer(now, sample, rounds);
             self.window = self.window.max(self.claimed());
@@ -197,18 +196,25 @@ impl Model {
         self.window = self.window.min(MAX_WINDOW);
     }
 
-    /// With no `bytes`, a router has marked packets instead of dropping them.
-    pub(super) fn on_loss(&mut self, now: Duration, sent: Duration, bytes: u64) {
+    /// With no `bytes`, a router has marked packets instead of dropping them. Returns whether the
+    /// loss is put down to the link, and not to congestion or an outage.
+    pub(super) fn on_loss(&mut self, now: Duration, sent: Duration, bytes: u64) -> bool {
         if sent <= self.excused || self.last_ack.is_zero() {
-            return;
+            return false;
         }
         let heavy = if bytes == 0 { Some(0.1) } else { self.loss.lost(bytes as f64 / self.mtu) };
-        let Some(share) = heavy else { return };
+        let Some(share) = heavy else { return self.loss.is_random() };
         match self.phase {
             Phase::Search => self.end_search(now),
-            Phase::Push(..) => self.end_push(now),
-            Phase::Bid(_) if self.loss.lasting() < sharing::BID_LOSS => return,
-            Phase::Bid(_) => self.end_bid(now),
+            Phase::Push(..) => {
+                self.end_push(now);
+                self.ceiling = self.window;
+            }
+            Phase::Bid(_) if self.loss.lasting() < sharing::BID_LOSS => return false,
+            Phase::Bid(_) => {
+                self.end_bid(now);
+                self.ceiling = self.window;
+            }
             Phase::Cruise => {
                 self.jump(now, Phase::Cruise, self.window * (1.0 - (share * 1.5).min(0.3)));
                 self.ceiling = self.window;
@@ -216,11 +222,7 @@ impl Model {
             }
         }
         self.excused = now;
-    }
-
-    /// Whether the path loses no more than a link may of its own accord.
-    pub(super) fn loses_at_random(&self) -> bool {
-        self.loss.is_random()
+        false
     }
 
     fn steer(&mut self, now: Duration, Sample { rate, since }: Sample, rounds: f64) {
@@ -236,7 +238,7 @@ impl Model {
                 self.push.wait(now, self.round());
             }
             Phase::Push(before, gains) if settled && self.peak.rate() >= before * PUSH_GAIN => {
-                (self.ceiling, self.push) = (MAX_WINDOW, Backoff::default());
+                (self.ceiling, self.push, self.doubts) = (MAX_WINDOW, Backoff::default(), 0);
                 if gains > 0 && self.queue_is_empty() {
                     self.jump(now, Phase::Search, self.window);
                 } else {
