@@ -33,13 +33,18 @@ pub struct Options {
     /// Run only this link
     #[arg(long, value_name = "MBIT,RTT_MS,LOSS_PERCENT", value_delimiter = ',')]
     link: Vec<f64>,
+    /// Also halve the rate of that link, and darken it
+    #[arg(long, requires = "link")]
+    upsets: bool,
 }
 
 /// Two pipes that send without pause, so that one's wait for a grant leaves no gap.
 struct Flow {
     network: Network,
     slowness: u32,
-    observer: Pipe,
+    /// The two ends of an idle pipe, for their statistics.
+    sender: Pipe,
+    receiver: Pipe,
     _tasks: JoinSet<tensorduct::Result<()>>,
 }
 
@@ -59,17 +64,17 @@ pub fn run(options: &Options) -> Result<()> {
         ]
     };
     points.extend((0..options.random).map(random));
+    let mut upsets = vec![[1000.0, 20.0, 0.0], [200.0, 100.0, 0.0]];
     if let Ok(point) = options.link[..].try_into() {
-        points = vec![point];
+        (points, upsets) = (vec![point], options.upsets.then_some(point).into_iter().collect());
     }
 
     println!(
         "| Mbit/s | Round trip, ms | Loss, % | Share of the link | Dropped at the queue, % |\n|---|---|---|---|---|"
     );
     let mut worst = f64::INFINITY;
-    for [mbit, millis, loss] in points {
-        let link =
-            Link { loss: loss / 100.0, ..Link::new(mbit, Duration::from_secs_f64(millis / 1e3)) };
+    for point @ [mbit, millis, loss] in points {
+        let link = link(point);
         if path_bytes(&link) <= options.largest {
             let (share, dropped) = steady(options, link)?;
             println!(
@@ -80,10 +85,8 @@ pub fn run(options: &Options) -> Result<()> {
         }
     }
     let mut bars = vec![at_least("sweep", "the least share of a link", worst, 0.8)];
-    for (mbit, millis) in
-        [(1000.0, 20), (200.0, 100)].into_iter().filter(|_| options.link.is_empty())
-    {
-        let link = Link::new(mbit, Duration::from_millis(millis));
+    for point @ [mbit, millis, _] in upsets {
+        let link = link(point);
         for (dark, what) in
             [(false, "share 3 s after the rate halves"), (true, "share 3 s after 3 s of darkness")]
         {
@@ -126,12 +129,16 @@ async fn upset(options: &Options, mut link: Link, dark: bool) -> Result<f64> {
     }
     flow.network.set_link(link);
     let (heard, limit) =
-        (flow.observer.stats().bytes_received(), flow.network.elapsed() + Duration::from_secs(30));
-    while flow.observer.stats().bytes_received() == heard && flow.network.elapsed() < limit {
+        (flow.sender.stats().bytes_received(), flow.network.elapsed() + Duration::from_secs(30));
+    while flow.sender.stats().bytes_received() == heard && flow.network.elapsed() < limit {
         flow.wait(Duration::from_millis(1)).await;
     }
     flow.wait(Duration::from_millis(2500)).await;
     Ok(flow.share(&link, Duration::from_millis(500)).await)
+}
+
+fn link([mbit, millis, loss]: [f64; 3]) -> Link {
+    Link { loss: loss / 100.0, ..Link::new(mbit, Duration::from_secs_f64(millis / 1e3)) }
 }
 
 fn path_bytes(link: &Link) -> f64 {
@@ -174,21 +181,17 @@ impl Flow {
                 Ok(())
             });
         }
-        let mut observer = client.connect(listener.local_addr()).await?;
-        observer.finish();
-        Ok(Self { network, slowness, observer, _tasks: tasks })
+        let sender = client.connect(listener.local_addr()).await?;
+        Ok(Self { network, slowness, sender, receiver: listener.accept().await?, _tasks: tasks })
     }
 
     async fn wait(&self, time: Duration) {
         tokio::time::sleep(time * self.slowness).await;
     }
 
-    /// What is sent in `time` and not judged lost, over what the link carries after its own loss.
+    /// What arrives in `time`, over what the link carries after its own loss.
     async fn share(&self, link: &Link, time: Duration) -> f64 {
-        let delivered = || {
-            let stats = self.observer.stats();
-            stats.bytes_sent() as f64 - stats.packets_lost() as f64 * PACKET[0]
-        };
+        let delivered = || self.receiver.stats().bytes_received() as f64;
         let before = delivered();
         self.wait(time).await;
         let capacity = link.mbit / 8e-6 * (1.0 - link.loss) * PACKET[0] / PACKET[1];

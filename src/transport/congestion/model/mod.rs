@@ -156,7 +156,8 @@ impl Model {
         // What an outage swallowed says nothing of the rate, so the estimate outlives it, as it
         // does a silence.
         if now.saturating_sub(self.last_ack) > self.round() * 4 + Duration::from_millis(100) {
-            (self.excused, self.starved) = (sent, now);
+            // The first acknowledgement may be of packets from before the outage.
+            (self.excused, self.starved) = (sent.max(now.saturating_sub(self.round() * 2)), now);
         }
         self.last_ack = now;
         let sample = self.delivery.record(now, sent, bytes);
