@@ -72,11 +72,17 @@ fn operate(input: &mut Unstructured<'_>) -> Result<()> {
         input.fill_buffer(&mut bytes)?;
         let pushed = Tensor::from_bytes(given, &shape, bytes.into()).unwrap();
 
-        let here = ids.iter().all(|&id| usize::try_from(id).is_ok_and(|id| rows.contains(&id)));
+        let is_here = |id| usize::try_from(id).is_ok_and(|id| rows.contains(&id));
+        let foreign = ids.iter().copied().find(|&id| !is_here(id));
+        let here = foreign.is_none();
         let (right, before) =
             (here && given == dtype && shape == [ids.len(), width], whole(&shard));
         let ids = Tensor::from(ids);
-        assert_eq!(shard.push(&ids, &pushed).is_ok(), right);
+        let error = shard.push(&ids, &pushed).err();
+        assert_eq!(error.is_none(), right);
+        if let Some((id, error)) = foreign.zip(error) {
+            assert!(error.to_string().contains(&format!("id {id} ")), "{error}");
+        }
         assert!(right || whole(&shard) == before);
         assert_eq!(shard.pull(&Selection::Ids(ids)).is_ok(), here);
     }

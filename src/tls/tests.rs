@@ -228,6 +228,8 @@ fn anonymous_clients_and_other_protocols_are_refused() {
             let failure = handshake(client, own.server_config().unwrap()).unwrap_err();
             let error = own.explain_failure(failure.alert, &failure.detail, false);
             assert!(error.to_string().contains(hint), "{error}");
+            // The kind that dialling does not retry.
+            assert_eq!(error.kind(), crate::ErrorKind::Authentication);
         }
     }
 }

@@ -9,7 +9,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let unstable = ["Freeze", "UnsafeUnpin", "UnwindSafe", "StructuralPartialEq"];
     for line in api.items().map(ToString::to_string) {
         if !unstable.iter().any(|name| line.contains(&format!("{name} for "))) {
-            println!("{line}");
+            // Whether a struct's private field has a name is no part of the API.
+            let hidden = line.strip_suffix("(_)").filter(|_| line.contains("pub struct "));
+            println!("{}", hidden.unwrap_or(&line));
         }
     }
     Ok(())
