@@ -98,23 +98,26 @@ async fn it_recovers_from_a_longer_route_and_backs_off_behind_a_policer() {
     }
 }
 
-/// Each pair is a link and what it turns into. The buffers are so deep that loss gives no warning.
+/// Each row is a link and what it turns into, in two steps. The buffers are so deep that loss gives no warning.
 #[tokio::test(start_paused = true)]
 async fn it_ends_with_a_short_queue_after_a_deep_link_slows_or_its_route_grows_manyfold() {
     let deep = |mbit, millis| Link { queue: ms(2000), ..Link::new(mbit, ms(millis)) };
     let changes = [
-        (deep(30.0, 40), deep(15.0, 40)),
-        (deep(30.0, 40), deep(5.0, 40)),
-        (deep(20.0, 2), deep(20.0, 80)),
+        [30.0, 17.0, 17.0].map(|mbit| deep(mbit, 40)),
+        [30.0, 15.0, 7.5].map(|mbit| deep(mbit, 40)),
+        [30.0, 5.0, 5.0].map(|mbit| deep(mbit, 40)),
+        [2, 80, 80].map(|millis| deep(20.0, millis)),
     ];
-    for (before, after) in changes {
+    for [before, between, after] in changes {
         let cluster = over(8, before);
         let (mut near, mut far) = pipe(&cluster, Config::default()).await;
         near.send(Message::new().with_tensor("x", vec![0_u8; 120_000_000].into())).await.unwrap();
         let watch = async {
             sleep(ms(2000)).await;
+            cluster.network().set_link(between);
+            sleep(ms(10_000)).await;
             cluster.network().set_link(after);
-            sleep(ms(22_000)).await;
+            sleep(ms(12_000)).await;
             let (sent, mut round_trips) = (near.stats().bytes_sent(), Vec::new());
             for _ in 0..9 {
                 sleep(ms(1000)).await;

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::{Backoff, MAX_WINDOW, MIN_PACKETS, Model, PUSH_GAIN, Phase, Sample};
+use super::{Backoff, MAX_WINDOW, MIN_PACKETS, Model, PUSH_GAIN, Phase, SOME_GAIN, Sample};
 
 /// How much a bid adds in each round trip, and the lasting loss that ends it.
 const BID: f64 = 1.5;
@@ -98,9 +98,10 @@ impl Model {
         let Some(stake) = self.stake.take_if(|stake| since >= stake.ended) else { return };
         if stake.won > stake.record * PUSH_GAIN {
             self.bid = Backoff { until: now + self.round() * 6, failures: 0 };
-        } else if stake.won < stake.claim {
+        } else if stake.won < stake.claim * SOME_GAIN {
             // With rivals a larger window would have won something, so the link has slowed.
             self.claim.restart(stake.won);
+            self.bid = Backoff::default();
         }
     }
 
