@@ -2,15 +2,22 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-/// The shortest span of a sample. Over less, scheduling says more than the link does.
+/// The shortest time over which a rate is measured.
+///
+/// quinn's pacer sends in bursts of 2 ms (`BURST_INTERVAL_NANOS`), and this covers two of them.
+/// Over less, a sample shows how the two ends were scheduled and not what the link carries.
 const MIN_SPAN: Duration = Duration::from_millis(4);
 
 /// The history keeps about this many marks for each round trip.
-const MARKS: u32 = 64;
+///
+/// It bounds the history's memory at any rate. A sample starts at a mark, so it may cover 1/64 of
+/// a round trip more than it needs to. Nothing depends on the exact number.
+const MARKS_PER_ROUND: u32 = 64;
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Delivery {
-    total: u64,
+    total_acked: u64,
+    /// Oldest first.
     marks: VecDeque<Mark>,
 }
 
@@ -19,7 +26,7 @@ pub(super) struct Delivery {
 struct Mark {
     time: Duration,
     sent: Duration,
-    total: u64,
+    total_acked: u64,
 }
 
 /// The mean rate over about one round trip.
@@ -27,31 +34,39 @@ struct Mark {
 pub(super) struct Sample {
     /// Bytes a second.
     pub(super) rate: f64,
-    /// All the bytes that it counts were sent after this.
-    pub(super) since: Duration,
+    /// All the bytes that the sample counts were sent after this time.
+    pub(super) sent_after: Duration,
 }
 
 impl Delivery {
-    /// Notes that `bytes`, the newest of them `sent` then, were acknowledged `now`.
+    /// Records that `bytes` were acknowledged `now`, and that the newest of them were `sent` then.
+    /// Returns a sample once the history reaches back far enough.
     pub(super) fn record(&mut self, now: Duration, sent: Duration, bytes: u64) -> Option<Sample> {
-        self.total += bytes;
+        self.total_acked += bytes;
+
+        // The sample runs from the last mark at or before `start`, so older marks can go.
         let start = sent.min(now.saturating_sub(MIN_SPAN));
         while self.marks.get(1).is_some_and(|next| next.time <= start) {
             self.marks.pop_front();
         }
-        let mark = Mark { time: now, sent, total: self.total };
+
+        let mark = Mark { time: now, sent, total_acked: self.total_acked };
+        let spacing = (now - start) / MARKS_PER_ROUND;
         match self.marks.back_mut() {
+            // Batches that arrive at the same instant share one mark.
             Some(last) if last.time == now => *last = Mark { sent: sent.max(last.sent), ..mark },
-            Some(last) if now < last.time + (now - start) / MARKS => {}
+            Some(last) if now < last.time + spacing => {}
             _ => self.marks.push_back(mark),
         }
+
         let first = self.marks.front().filter(|first| first.time <= start && first.time < now)?;
-        // Acknowledgements that bunch up cannot make the rate exceed that of sending.
-        let span = (now - first.time).max(sent.saturating_sub(first.sent));
-        Some(Sample {
-            rate: (self.total - first.total) as f64 / span.as_secs_f64(),
-            since: first.sent,
-        })
+        // Acknowledgements can bunch up on their way back. Taking the longer of the two times
+        // keeps the sample from exceeding the rate at which the bytes were sent.
+        let time_to_ack = now - first.time;
+        let time_to_send = sent.saturating_sub(first.sent);
+        let span = time_to_ack.max(time_to_send);
+        let acked = self.total_acked - first.total_acked;
+        Some(Sample { rate: acked as f64 / span.as_secs_f64(), sent_after: first.sent })
     }
 }
 
@@ -61,7 +76,8 @@ mod tests {
 
     #[test]
     fn bunched_acknowledgements_do_not_inflate_the_rate() {
-        let (mut delivery, ms) = (Delivery::default(), Duration::from_millis);
+        let ms = Duration::from_millis;
+        let mut delivery = Delivery::default();
         for sent in 0..200 {
             // Acknowledgements are held back for up to 10 ms, and then come together.
             let now = (sent + 20u64).next_multiple_of(10);

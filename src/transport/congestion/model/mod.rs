@@ -2,25 +2,31 @@
 //!
 //! The window that a path needs is its rate × its minimum round trip, plus a short queue. The rate
 //! is the highest of the last few busy round trips, since a stall at either end can only hide it.
-//! That window yields to other flows' queues, down to the flow's `Claim`.
+//! When other flows lengthen the queue, that window delivers less and so shrinks, but only down to
+//! the flow's `Claim`.
 //!
-//! ```text
-//!  Search ─ a queue, or heavy loss ─▶ Cruise ─ other flows hold it down ─▶ Bid
-//!    ▲                                 │  ▲◀─ no more rate, or much loss ──┘
-//!    │       no queue, a long one, or  │  │
-//!    │             a search has ended  ▼  │ it gained little
-//!    └── gained twice, with no queue ─ Push ─ gained: again
-//! ```
+//! This file takes acknowledgements and losses, and holds the state. `window` computes the sizes
+//! of window, `probe` and `capacity_probe` try larger ones, and `sharing` deals with other flows.
 //!
-//! A flow with share s of a link gains about (1 − s) of what it adds to its window. So pushing
-//! only while it gains half takes a flow up to about half of a shared link, and no further.
-//! Beside TCP the queue swings too much for so small an experiment, and `sharing` bids instead.
+//! Here and in the modules that this one uses, a constant that was "chosen by trial" has no
+//! derivation: it works on the links of `bench sweep` and `bench wan`, and values near it may work
+//! as well. A figure "in simulation" is from the link in `tests/simulation.rs`, at 50 Mbit/s with a
+//! round trip and a buffer of 40 ms unless it says otherwise, and with that file's TCP.
 
+mod backoff;
+mod capacity_probe;
+mod probe;
 mod sharing;
+#[cfg(test)]
+mod tests;
+mod window;
 
 use std::time::Duration;
 
-use sharing::{Bid, Stake};
+use backoff::Backoff;
+use capacity_probe::{CapacityProbe, CapacityProbeResult};
+use probe::Probe;
+use window::MAX_WINDOW;
 
 use super::{
     claim::Claim,
@@ -30,66 +36,122 @@ use super::{
     round_trip::RoundTrip,
 };
 
-/// How much a push adds, and how much rate it must gain.
-const PUSH: f64 = 1.25;
-const PUSH_GAIN: f64 = 1.125;
+/// Slow start grows the window only while at least this share of it is in flight.
+///
+/// The window doubles in a round trip, so a flow that filled it a round trip ago fills half of it
+/// now. A flow that uses less has no need of more.
+const SLOW_START_MIN_USE: f64 = 0.5;
 
-/// A push that gains this much has not found the link's rate, though it may have found a rival.
-const SOME_GAIN: f64 = 1.06;
+/// The share of the window that is kept when slow start ends.
+///
+/// The window has nearly doubled in the round trip that the news of a queue took to arrive, so half
+/// of it was enough. The rest is a margin, chosen by trial.
+const SLOW_START_KEPT: f64 = 0.55;
 
-/// How many pushes may be cut short by the application before it is taken to need no more.
-const PUSH_TRIES: u8 = 3;
+/// After slow start, up to this many probes are made even though there is a queue.
+///
+/// Chosen by trial. Slow start may have ended on a rival's queue or on a stall, short of the link's
+/// rate. The first probe that gains nothing cancels the others, so the number only limits the tries
+/// that prove nothing, as when the application runs out of data.
+const PROBES_AFTER_SLOW_START: u8 = 3;
 
-const SHORT_PATH: Duration = Duration::from_millis(2);
+/// Heavy loss cuts the window by this many times the share that was lost.
+///
+/// A cut of just that share would leave the queue full. The further half, chosen by trial, makes
+/// room in it. In simulation a queue of 3 ms drops 3.4%, but 4.7% with 1.
+const CUT_PER_LOSS: f64 = 1.5;
 
-const MIN_PACKETS: f64 = 4.0;
+/// The largest share of the window that one cut takes.
+///
+/// It leaves 0.7, as BBR does (`BBR.Beta` in draft-ietf-ccwg-bbr) and as quinn's Cubic does.
+const MAX_CUT: f64 = 0.3;
 
-/// quinn does not pace a window of 4 GiB or more.
-const MAX_WINDOW: f64 = (1u64 << 31) as f64;
+/// The share of loss that an ECN mark stands for.
+///
+/// quinn does not say how many packets were marked, so this is a choice and not a measurement. It
+/// cuts the window by 15%, which is half of the largest cut.
+const ECN_LOSS_SHARE: f64 = 0.1;
 
+/// The ceiling rises by one byte for this many bytes acknowledged.
+///
+/// Chosen by trial. It is 0.4% in a round trip, so a ceiling doubles in about 180. If it rose more
+/// slowly, a chance burst of loss would hold the window down for longer. If it rose faster, a
+/// shallow queue would overflow more: in simulation a queue of 3 ms drops 3.4%, but 6.2% with 32.
+const ACKED_PER_CEILING_BYTE: f64 = 256.0;
+
+/// A gap between acknowledgements is a silence, either an outage or an idle pause, if it is longer
+/// than this many round trips plus `SILENCE_MARGIN`.
+///
+/// Both were chosen by trial. A busy flow hears from its peer in every round trip, and the margin
+/// keeps a scheduling delay on a short path from counting. If they are smaller, real congestion is
+/// ignored as an outage. If they are larger, a short outage cuts the window.
+const SILENCE_ROUNDS: u32 = 4;
+const SILENCE_MARGIN: Duration = Duration::from_millis(100);
+
+/// When a silence ends, only the loss of packets sent in this many last round trips still counts.
+///
+/// A packet that was sent earlier would have been acknowledged by now if the path had been working.
+/// One round trip is the least for which that holds, and the second allows for a queue.
+const ROUNDS_COUNTED_AFTER_SILENCE: u32 = 2;
+
+/// The least time that counts as a round trip when the model waits or takes a mean.
+///
+/// It equals the shortest span of a rate sample (`MIN_SPAN` in `delivery`). Without it, on a short
+/// path a wait of several round trips would be over before one new sample had been taken.
+const MIN_ROUND: Duration = Duration::from_millis(4);
+
+/// Sizes are in bytes, rates are in bytes a second, and times are since the connection began.
 #[derive(Debug, Clone)]
 pub(super) struct Model {
     window: f64,
     phase: Phase,
     mtu: f64,
+    /// The size of the peer's socket buffer, or zero if it is not known.
     peer_buffer: f64,
     delivery: Delivery,
     round_trip: RoundTrip,
     loss: Loss,
     claim: Claim,
     peak: Peak,
-    /// A window that heavy loss forced, which only a push or a bid may pass quickly.
+    /// The window that heavy loss last forced. Cruising passes it only slowly, unless the claim
+    /// needs more. A probe that gains rate lifts it.
     ceiling: f64,
-    /// When the window last jumped, and when we last had too little to send. Only packets sent
-    /// after both say what the window achieves.
-    changed: Duration,
-    starved: Duration,
-    /// Losses of packets sent before this are answered already, or were an outage's.
-    excused: Duration,
+    /// When the phase was entered. Only packets sent after this show what its window achieves.
+    phase_started: Duration,
+    /// When the flow last had too little to send, or came out of a silence. Only packets sent after
+    /// this show what the link can carry.
+    last_idle: Duration,
+    /// The loss of a packet that was sent up to this time is ignored. Either the window has already
+    /// been cut for it, or an outage or a capacity probe caused it.
+    ignore_loss_until: Duration,
     last_ack: Duration,
-    pushes_owed: u8,
-    /// How many pushes in a row have gained some rate, but too little to go on.
-    doubts: u8,
-    stake: Option<Stake>,
-    push: Backoff,
-    bid: Backoff,
+    /// How many of the probes that follow slow start are still to be made.
+    probes_pending: u8,
+    /// How many probes in a row have gained some rate, but too little to go on.
+    small_gains: u8,
+    probe_backoff: Backoff,
+    capacity_probe_backoff: Backoff,
+    /// Present from the start of a capacity probe until its last packets are acknowledged.
+    capacity_probe_result: Option<CapacityProbeResult>,
 }
 
+/// ```text
+///  SlowStart ─ a queue, or heavy loss ─▶ Cruise ─ other flows hold it down ─▶ CapacityProbe
+///    ▲                                    │  ▲◀──── no more rate, or much loss ────┘
+///    │          no queue, a long one, or  │  │
+///    │              slow start has ended  ▼  │ it gained little, or heavy loss
+///    └──── gained twice, with no queue ── Probe ─ gained: again
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Phase {
-    /// Doubles each round trip.
-    Search,
+    /// The window doubles in each round trip.
+    SlowStart,
+    /// The window follows the measured rate.
     Cruise,
-    /// With the rate to beat, and how many pushes in a row have gained.
-    Push(f64, u8),
-    Bid(Bid),
-}
-
-/// Makes an experiment that keeps failing rarer.
-#[derive(Debug, Clone, Default)]
-struct Backoff {
-    until: Duration,
-    failures: u32,
+    /// The window is a quarter larger, to see whether the rate rises.
+    Probe(Probe),
+    /// The window grows in each round trip, to see how much a shared link can carry.
+    CapacityProbe(CapacityProbe),
 }
 
 /// One batch of acknowledgements.
@@ -101,6 +163,7 @@ pub(super) struct Acks {
     pub(super) bytes: u64,
     /// What is still in flight.
     pub(super) in_flight: u64,
+    /// True if the application has given the flow too little to fill its window.
     pub(super) app_limited: bool,
 }
 
@@ -108,7 +171,7 @@ impl Model {
     pub(super) fn new(window: u64, mtu: u64) -> Self {
         Self {
             window: window as f64,
-            phase: Phase::Search,
+            phase: Phase::SlowStart,
             mtu: mtu as f64,
             peer_buffer: 0.0,
             delivery: Delivery::default(),
@@ -117,20 +180,20 @@ impl Model {
             claim: Claim::default(),
             peak: Peak::default(),
             ceiling: MAX_WINDOW,
-            changed: Duration::ZERO,
-            starved: Duration::ZERO,
-            excused: Duration::ZERO,
+            phase_started: Duration::ZERO,
+            last_idle: Duration::ZERO,
+            ignore_loss_until: Duration::ZERO,
             last_ack: Duration::ZERO,
-            pushes_owed: 0,
-            doubts: 0,
-            stake: None,
-            push: Backoff::default(),
-            bid: Backoff::default(),
+            probes_pending: 0,
+            small_gains: 0,
+            probe_backoff: Backoff::default(),
+            capacity_probe_backoff: Backoff::default(),
+            capacity_probe_result: None,
         }
     }
 
     pub(super) fn window(&self) -> u64 {
-        self.window.max(MIN_PACKETS * self.mtu) as u64
+        self.window.max(self.min_window()) as u64
     }
 
     pub(super) fn set_mtu(&mut self, mtu: u64) {
@@ -143,186 +206,148 @@ impl Model {
 
     pub(super) fn on_acks(&mut self, acks: Acks) {
         let Acks { now, sent, bytes, in_flight, app_limited } = acks;
-        let (acked, flight) = (bytes as f64, (bytes + in_flight) as f64);
-        // A flow that has yielded has little in the queue, and a longer route looks like a rival.
-        let quiet = (app_limited && flight < MIN_PACKETS * self.mtu) || self.has_yielded();
-        self.round_trip.record(now, now.saturating_sub(sent), quiet);
-        let rounds = now.saturating_sub(self.last_ack).div_duration_f64(self.round());
-        self.claim.record_queue(self.round_trip.queue(), rounds);
-        self.loss.acked(acked / self.mtu, self.window / self.mtu, rounds);
-        if app_limited {
-            self.starved = now;
-        }
-        // What an outage swallowed says nothing of the rate, so the estimate outlives it, as it
-        // does a silence.
-        if now.saturating_sub(self.last_ack) > self.round() * 4 + Duration::from_millis(100) {
-            // The first acknowledgement may be of packets from before the outage.
-            (self.excused, self.starved) = (sent.max(now.saturating_sub(self.round() * 2)), now);
-        }
+        let acked = bytes as f64;
+        let was_in_flight = (bytes + in_flight) as f64;
+
+        // The minimum round trip may rise only while this flow adds next to nothing to the queue.
+        // That includes a flow that has yielded, because a longer route looks to it like a rival.
+        let is_quiet = (app_limited && was_in_flight < self.min_window()) || self.has_yielded();
+        self.round_trip.record(now, now.saturating_sub(sent), is_quiet);
+
+        let gap = now.saturating_sub(self.last_ack);
+        let rounds = gap.div_duration_f64(self.round());
         self.last_ack = now;
-        let sample = self.delivery.record(now, sent, bytes);
-        if let Some(Sample { rate, since }) = sample {
-            self.peak.record(rate, if since > self.starved { rounds } else { 0.0 });
-            self.claim.raise(rate);
+        self.claim.record_queue(self.round_trip.queue(), rounds);
+        self.loss.record_acked(acked / self.mtu, self.window / self.mtu, rounds);
+        if app_limited {
+            self.last_idle = now;
+        }
+        if gap > self.round() * SILENCE_ROUNDS + SILENCE_MARGIN {
+            self.end_silence(now, sent);
         }
 
-        if self.phase == Phase::Search {
-            if flight >= self.window / 2.0 {
+        let sample = self.delivery.record(now, sent, bytes);
+        if let Some(sample) = sample {
+            let busy_rounds = if self.was_busy(sample) { rounds } else { 0.0 };
+            self.peak.record(sample.rate, busy_rounds);
+            self.claim.raise(sample.rate);
+        }
+
+        if self.phase == Phase::SlowStart {
+            if was_in_flight >= self.window * SLOW_START_MIN_USE {
                 self.window += acked;
             }
-            if self.round_trip.queue() > self.short_queue() && sent >= self.changed {
-                self.end_search(now);
+            if self.round_trip.queue() > self.short_queue() && sent >= self.phase_started {
+                self.end_slow_start(now);
             }
         } else if let Some(sample) = sample {
-            self.ceiling = (self.ceiling + acked / 256.0).min(MAX_WINDOW);
-            if sample.since > self.starved {
-                self.weigh_claim(now, sample, rounds);
-            }
+            self.ceiling = (self.ceiling + acked / ACKED_PER_CEILING_BYTE).min(MAX_WINDOW);
             self.steer(now, sample, rounds);
-            self.window = self.window.max(self.claimed());
         }
-        // On a short path the queue is the peer's socket buffer, which overflows without warning.
-        if self.peer_buffer > 0.0 {
-            // On a longer one the queue is the network's, and holds bytes as the path does.
-            let min = self.round_trip.min();
-            let time = if min < SHORT_PATH { min } else { min + self.round_trip.queue() };
-            let path = self.peak.rate() * time.as_secs_f64();
-            let most = if path < self.peer_buffer {
-                self.peer_buffer.max(path * 1.25)
-            } else {
-                path * 3.0
-            };
-            self.window = self.window.min(most);
-        }
-        self.window = self.window.min(MAX_WINDOW);
+        self.window = self.window.min(self.max_window());
     }
 
-    /// With no `bytes`, a router has marked packets instead of dropping them. Returns whether the
-    /// loss is put down to the link, and not to congestion or an outage.
+    /// Takes the loss of `bytes`, the newest of which were `sent` then. With no `bytes`, a router
+    /// has marked packets (ECN) instead of dropping them.
+    ///
+    /// Returns true if the loss is taken to be the link's own, and not congestion or an outage.
     pub(super) fn on_loss(&mut self, now: Duration, sent: Duration, bytes: u64) -> bool {
-        if sent <= self.excused || self.last_ack.is_zero() {
+        if sent <= self.ignore_loss_until || self.last_ack.is_zero() {
             return false;
         }
-        let heavy = if bytes == 0 { Some(0.1) } else { self.loss.lost(bytes as f64 / self.mtu) };
-        let Some(share) = heavy else { return self.loss.is_random() };
+        let heavy_share = match bytes {
+            0 => Some(ECN_LOSS_SHARE),
+            _ => self.loss.record_lost(bytes as f64 / self.mtu),
+        };
+        let Some(share) = heavy_share else { return self.loss.is_random() };
+
+        // Slow start always overshoots, so its loss does not show where a ceiling belongs.
+        let sets_ceiling = self.phase != Phase::SlowStart;
         match self.phase {
-            Phase::Search => self.end_search(now),
-            Phase::Push(..) => {
-                self.end_push(now);
-                self.ceiling = self.window;
-            }
-            Phase::Bid(_) if self.loss.lasting() < sharing::BID_LOSS => return false,
-            Phase::Bid(_) => {
-                self.end_bid(now);
-                self.ceiling = self.window;
-            }
-            Phase::Cruise => {
-                self.jump(now, Phase::Cruise, self.window * (1.0 - (share * 1.5).min(0.3)));
-                self.ceiling = self.window;
-                self.push.fail(now, self.round());
-            }
+            Phase::SlowStart => self.end_slow_start(now),
+            Phase::Cruise => self.cut_window(now, share),
+            Phase::Probe(_) => self.end_failed_probe(now),
+            Phase::CapacityProbe(_) if self.capacity_probe_accepts_loss() => return false,
+            Phase::CapacityProbe(_) => self.end_capacity_probe(now),
         }
-        self.excused = now;
+        if sets_ceiling {
+            self.ceiling = self.window;
+        }
+        self.ignore_loss_until = now;
         false
     }
 
-    fn steer(&mut self, now: Duration, Sample { rate, since }: Sample, rounds: f64) {
-        let settled = since >= self.changed;
+    /// Sets the window from a new sample of the rate, in any phase but slow start.
+    fn steer(&mut self, now: Duration, sample: Sample, rounds: f64) {
+        if self.was_busy(sample) {
+            self.update_claim(now, sample, rounds);
+        }
         match self.phase {
-            Phase::Cruise if settled && since > self.starved => {
-                self.window = self.target();
-                self.experiment(now);
-            }
-            Phase::Cruise => self.window = self.window.max(self.target()),
-            Phase::Push(..) if self.starved > self.changed => {
-                self.jump(now, Phase::Cruise, self.target());
-                self.push.wait(now, self.round());
-            }
-            Phase::Push(before, gains) if settled && self.peak.rate() >= before * PUSH_GAIN => {
-                (self.ceiling, self.push, self.doubts) = (MAX_WINDOW, Backoff::default(), 0);
-                if gains > 0 && self.queue_is_empty() {
-                    self.jump(now, Phase::Search, self.window);
-                } else {
-                    let phase = Phase::Push(self.peak.rate(), gains.saturating_add(1));
-                    self.jump(now, phase, self.window * PUSH);
-                }
-            }
-            Phase::Push(before, _) if settled && self.peak.rate() >= before * SOME_GAIN => {
-                self.doubts = self.doubts.saturating_add(1);
-                self.jump(now, Phase::Cruise, self.target());
-                if self.doubts > 1 {
-                    self.push.fail(now, self.round())
-                } else {
-                    self.push.wait(now, self.round())
-                }
-            }
-            Phase::Push(..) if settled => self.end_push(now),
-            Phase::Bid(bid) => self.go_on_bidding(now, bid, rate, rounds),
-            _ => {}
+            Phase::SlowStart => {}
+            Phase::Cruise => self.cruise(now, sample),
+            Phase::Probe(probe) => self.continue_probe(now, probe, sample),
+            Phase::CapacityProbe(probe) => self.continue_capacity_probe(now, probe, sample, rounds),
+        }
+        self.window = self.window.max(self.claimed_window());
+    }
+
+    fn cruise(&mut self, now: Duration, sample: Sample) {
+        if !self.is_from_this_phase(sample) || !self.was_busy(sample) {
+            // The sample does not show what this window achieves, so it is no reason to shrink it.
+            self.window = self.window.max(self.target_window());
+            return;
+        }
+        self.window = self.target_window();
+        if self.capacity_probe_is_due(now) {
+            self.start_capacity_probe(now);
+        } else if self.probe_is_due(now) {
+            self.start_probe(now);
         }
     }
 
-    /// Starts a bid or a push, if one is called for.
-    fn experiment(&mut self, now: Duration) {
-        let wanting = self.pushes_owed > 0 || self.queue_is_empty() || self.is_crowded();
-        if self.bid_is_due(now) {
-            self.start_bid(now);
-        } else if wanting && now >= self.push.until {
-            self.pushes_owed = self.pushes_owed.saturating_sub(1);
-            self.jump(now, Phase::Push(self.peak.rate(), 0), self.window * PUSH + self.mtu);
-        }
+    /// What an outage swallowed says nothing of the link's rate. So its losses are ignored, and it
+    /// counts as idle time, in which the measured rate does not age.
+    fn end_silence(&mut self, now: Duration, sent: Duration) {
+        // `sent` alone is not enough: the first acknowledgement may be of packets from before the
+        // outage.
+        let recently = now.saturating_sub(self.round() * ROUNDS_COUNTED_AFTER_SILENCE);
+        self.ignore_loss_until = sent.max(recently);
+        self.last_idle = now;
     }
 
-    fn end_search(&mut self, now: Duration) {
-        // The window has nearly doubled in the round trip that the news took to arrive.
-        self.jump(now, Phase::Cruise, (self.window * 0.55).max(self.needed()).min(self.window));
-        self.pushes_owed = PUSH_TRIES;
+    fn end_slow_start(&mut self, now: Duration) {
+        let window = (self.window * SLOW_START_KEPT).max(self.needed_window()).min(self.window);
+        self.enter(now, Phase::Cruise, window);
+        self.probes_pending = PROBES_AFTER_SLOW_START;
     }
 
-    fn end_push(&mut self, now: Duration) {
-        self.jump(now, Phase::Cruise, self.target().min(self.window / PUSH));
-        self.push.fail(now, self.round());
-        (self.pushes_owed, self.doubts) = (0, 0);
+    fn cut_window(&mut self, now: Duration, share_lost: f64) {
+        let cut = (share_lost * CUT_PER_LOSS).min(MAX_CUT);
+        self.enter(now, Phase::Cruise, self.window * (1.0 - cut));
+        self.probe_backoff.wait_longer(now, self.round());
     }
 
-    fn jump(&mut self, now: Duration, phase: Phase, window: f64) {
-        tracing::trace!(?now, ?phase, window, rate = self.peak.rate(), queue = ?self.round_trip.queue());
-        (self.phase, self.changed) = (phase, now);
-        self.window = window.max(MIN_PACKETS * self.mtu);
+    /// Starts `phase`, or starts it again, with a new window.
+    fn enter(&mut self, now: Duration, phase: Phase, window: f64) {
+        let queue = self.round_trip.queue();
+        tracing::trace!(?now, ?phase, window, rate = self.peak.rate(), ?queue);
+        self.phase = phase;
+        self.phase_started = now;
+        self.window = window.max(self.min_window());
     }
 
-    fn target(&self) -> f64 {
-        self.needed().min(self.ceiling).max(self.claimed())
+    /// True if all the bytes of `sample` were sent since the phase started.
+    fn is_from_this_phase(&self, sample: Sample) -> bool {
+        sample.sent_after >= self.phase_started
     }
 
-    /// The window that carries the rate with a short queue. Lost packets use window too.
-    fn needed(&self) -> f64 {
-        let time = self.round_trip.min() + self.short_queue();
-        self.peak.rate() * time.as_secs_f64() / (1.0 - self.loss.usual()) + 2.0 * self.mtu
+    /// True if the flow had enough to send all through `sample`.
+    fn was_busy(&self, sample: Sample) -> bool {
+        sample.sent_after > self.last_idle
     }
 
-    /// Enough to ride out the jitter of timers and scheduling, and too little to fill a shallow
-    /// buffer.
-    fn short_queue(&self) -> Duration {
-        (self.round_trip.min() / 10).min(Duration::from_millis(4)) + Duration::from_millis(1)
-    }
-
-    fn queue_is_empty(&self) -> bool {
-        self.round_trip.queue() < self.short_queue() / 8
-    }
-
+    /// The present round trip, queue included. It is the model's unit of time.
     fn round(&self) -> Duration {
-        (self.round_trip.min() + self.round_trip.queue()).max(Duration::from_millis(4))
-    }
-}
-
-impl Backoff {
-    fn fail(&mut self, now: Duration, round: Duration) {
-        self.failures = (self.failures + 1).min(5);
-        self.wait(now, round);
-    }
-
-    fn wait(&mut self, now: Duration, round: Duration) {
-        self.until = now + round * (4 << self.failures);
+        (self.round_trip.min() + self.round_trip.queue()).max(MIN_ROUND)
     }
 }

@@ -1,131 +1,92 @@
-//! Keeping a share of a link whose queue other flows hold long.
+//! Keeps a share of a link whose queue other flows hold long.
 //!
-//! A flow bids when it has yielded down to its claim, or when its pushes keep gaining a little. It
-//! grows for a few round trips, to learn how much the link can carry, and so what to claim. It bids
-//! again soon only if it has learnt more.
+//! The window never stays below the one that carries the flow's `Claim` through that queue. The
+//! claim shrinks while the link is overloaded, and a capacity probe can raise it.
 
 use std::time::Duration;
 
-use super::{Backoff, MAX_WINDOW, MIN_PACKETS, Model, PUSH_GAIN, Phase, SOME_GAIN, Sample};
+use super::{Model, Phase, Sample};
 
-/// How much a bid adds in each round trip, and the lasting loss that ends it.
-const BID: f64 = 1.5;
-pub(super) const BID_LOSS: f64 = 0.08;
+/// With a standing queue, more lasting loss than this means that the link is overloaded.
+///
+/// It lies between the 3% of random loss that `docs/wan.md` promises to work with and the 4% that
+/// `loss` tolerates. If it were lower, random loss would wear down the claim. If it were higher,
+/// many flows on one link would keep its queue dropping more.
+pub(super) const OVERLOAD_LOSS: f64 = 0.035;
 
-/// How many round trips a bid goes on without gaining.
-const BID_PATIENCE: f64 = 3.0;
+/// More lasting loss than this means that the link is overloaded, with or without a queue.
+///
+/// Chosen by trial, as twice `OVERLOAD_LOSS` and far more than a bad link is expected to lose.
+/// If it were higher, a flow would keep sending more than a policer lets through.
+const SEVERE_LOSS: f64 = 2.0 * OVERLOAD_LOSS;
 
-/// With a long queue, more loss than this means that the claims on the link are too many.
-const LASTING_LOSS: f64 = 0.035;
+/// After severe loss, no capacity probe starts for this many round trips.
+///
+/// Chosen by trial. It outlasts the ten round trips over which that loss is remembered. With fewer,
+/// flows answer each other's probes. With more, a flow takes longer to win back its share.
+const ROUNDS_AFTER_SEVERE_LOSS: u32 = 16;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Bid {
-    /// The rate when it last rose clearly, and how many round trips ago that was.
-    rate: f64,
-    age: f64,
-}
-
-/// The last bid, until its last packets have shown what it won.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Stake {
-    /// The claim and the highest rate ever, before it.
-    claim: f64,
-    record: f64,
-    /// The highest rate since.
-    won: f64,
-    ended: Duration,
-}
+/// The longest queue through which a claim is carried is this many minimum round trips, plus
+/// `LONGEST_QUEUE_MARGIN`.
+///
+/// Both were chosen by trial, and the margin is for short paths. If they are smaller, the flow
+/// loses share in a deep buffer: in simulation beside TCP in one of 160 ms it gets 57%, but 47%
+/// with 1 round trip. If they are larger, a claim that is too high builds a longer queue: for 8 s
+/// after the rate halves in a buffer of 1 s, the mean is 93 ms, but 286 ms with 16.
+const LONGEST_QUEUE_ROUNDS: u32 = 4;
+const LONGEST_QUEUE_MARGIN: Duration = Duration::from_millis(20);
 
 impl Model {
-    pub(super) fn bid_is_due(&self, now: Duration) -> bool {
-        let cornered = self.has_yielded() && self.peak.rate() < self.claim.record() * 0.8;
-        (cornered || (self.doubts > 1 && self.is_crowded()))
-            && now >= self.bid.until
-            && self.loss.lasting() < LASTING_LOSS
-    }
-
-    pub(super) fn start_bid(&mut self, now: Duration) {
-        let (claim, record) = (self.claim.rate(), self.claim.record());
-        self.stake = Some(Stake { claim, record, won: 0.0, ended: Duration::MAX });
-        self.doubts = 0;
-        self.jump(now, Phase::Bid(Bid { rate: claim, age: 0.0 }), self.window * BID);
-    }
-
-    pub(super) fn go_on_bidding(&mut self, now: Duration, bid: Bid, rate: f64, rounds: f64) {
-        let rounds = rounds.min(1.0);
-        if rate > bid.rate * PUSH_GAIN {
-            self.phase = Phase::Bid(Bid { rate, age: 0.0 });
-        } else if self.starved > self.changed + self.round() * 2 {
-            // It has shown nothing of the link.
-            self.stake.take_if(|stake| stake.won < stake.record);
-            self.end_bid(now);
-        } else if bid.age > BID_PATIENCE {
-            self.end_bid(now);
-        } else {
-            self.phase = Phase::Bid(Bid { age: bid.age + rounds, ..bid });
-            self.window *= BID.powf(rounds);
+    /// `sample` must be from a time when the flow had enough to send.
+    pub(super) fn update_claim(&mut self, now: Duration, sample: Sample, rounds: f64) {
+        // The loss during a capacity probe is the probe's doing, and not the claim's.
+        let loss = match self.phase {
+            Phase::CapacityProbe(_) => 0.0,
+            _ => self.loss.lasting_share(),
+        };
+        self.claim.record_achieved(sample.rate, self.is_overloaded(loss), rounds);
+        self.update_capacity_probe_result(now, sample);
+        // So much loss is probably another flow's capacity probe. If each probe were answered with
+        // another, the link would never rest.
+        if loss > SEVERE_LOSS {
+            self.capacity_probe_backoff.extend_to(now + self.round() * ROUNDS_AFTER_SEVERE_LOSS);
         }
     }
 
-    pub(super) fn end_bid(&mut self, now: Duration) {
-        self.ceiling = MAX_WINDOW;
-        self.jump(now, Phase::Cruise, self.claimed());
-        self.bid.fail(now, self.round() * 6);
-        self.stake.iter_mut().for_each(|stake| stake.ended = now);
-        self.loss.forgive();
-        self.excused = now;
-    }
-
-    /// `sample` is what the window achieves.
-    pub(super) fn weigh_claim(&mut self, now: Duration, sample: Sample, rounds: f64) {
-        let loss = if matches!(self.phase, Phase::Bid(_)) { 0.0 } else { self.loss.lasting() };
-        // With no queue, as behind a policer, only loss beyond any link's own is ours.
-        let full = self.claim.mean_queue() > self.short_queue();
-        let lossy = loss > LASTING_LOSS * if full { 1.0 } else { 2.0 };
-        // A deep buffer loses nothing, however far the claims exceed the link.
-        let bloated =
-            self.claim.mean_queue() > self.longest_queue() && self.peak.rate() < self.claim.rate();
-        self.claim.record_rate(sample.rate, lossy || bloated, rounds);
-        self.settle_stake(now, sample);
-        // So much loss is another flow's bid, and a bid in answer would never let the link rest.
-        if loss > 2.0 * LASTING_LOSS {
-            self.bid.until = self.bid.until.max(now + self.round() * 16);
-        }
-    }
-
-    fn settle_stake(&mut self, now: Duration, Sample { rate, since }: Sample) {
-        self.stake.iter_mut().for_each(|stake| stake.won = stake.won.max(rate));
-        let Some(stake) = self.stake.take_if(|stake| since >= stake.ended) else { return };
-        if stake.won > stake.record * PUSH_GAIN {
-            self.bid = Backoff { until: now + self.round() * 6, failures: 0 };
-        } else if stake.won < stake.claim * SOME_GAIN {
-            // With rivals a larger window would have won something, so the link has slowed.
-            self.claim.restart(stake.won);
-            self.bid = Backoff::default();
-        }
-    }
-
-    /// Whether the queue is long although the flow has yielded all that it will, so that little of
-    /// it is ours.
-    pub(super) fn has_yielded(&self) -> bool {
-        let least = self.claimed().max(MIN_PACKETS * self.mtu);
-        self.phase == Phase::Cruise && self.is_crowded() && least >= self.needed()
-    }
-
-    /// The window that carries the claim.
-    pub(super) fn claimed(&self) -> f64 {
+    /// The window that carries the claim through the present queue.
+    pub(super) fn claimed_window(&self) -> f64 {
         let queue = self.claim.mean_queue().max(self.round_trip.queue()).min(self.longest_queue());
         self.claim.rate() * (self.round_trip.min() + queue).as_secs_f64()
     }
 
-    /// Whether the queue is longer than this flow would keep it alone, even with the fewest packets.
-    pub(super) fn is_crowded(&self) -> bool {
-        let fewest = Duration::from_secs_f64(MIN_PACKETS * self.mtu / self.claim.record().max(1.0));
-        self.claim.mean_queue() > self.short_queue() + fewest
+    /// True if the queue is long although the flow has slowed down as far as it will. Little of the
+    /// queue is then its own.
+    pub(super) fn has_yielded(&self) -> bool {
+        self.phase == Phase::Cruise
+            && self.is_crowded()
+            && self.claimed_window().max(self.min_window()) >= self.needed_window()
     }
 
-    /// A longer queue earns a claim no more window.
+    /// True if the queue is longer than this flow would keep it if it were alone.
+    pub(super) fn is_crowded(&self) -> bool {
+        // On a slow link even the least window makes a long queue. The floor on the rate only
+        // prevents a division by zero before the first sample.
+        let link_rate = self.claim.highest_delivered().max(1.0);
+        let min_window_time = Duration::from_secs_f64(self.min_window() / link_rate);
+        self.claim.mean_queue() > self.short_queue() + min_window_time
+    }
+
+    /// True if the claims of all flows seem to add up to more than the link carries.
+    fn is_overloaded(&self, loss: f64) -> bool {
+        let queue = self.claim.mean_queue();
+        // With no queue, as behind a policer, only loss far beyond a bad link's shows an overload.
+        let loss_limit = if queue > self.short_queue() { OVERLOAD_LOSS } else { SEVERE_LOSS };
+        // A deep buffer loses nothing, however far the claims exceed the link.
+        let is_bloated = queue > self.longest_queue() && self.peak.rate() < self.claim.rate();
+        loss > loss_limit || is_bloated
+    }
+
     fn longest_queue(&self) -> Duration {
-        self.round_trip.min() * 4 + Duration::from_millis(20)
+        self.round_trip.min() * LONGEST_QUEUE_ROUNDS + LONGEST_QUEUE_MARGIN
     }
 }
