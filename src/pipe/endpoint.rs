@@ -1,20 +1,20 @@
 //! The entry point: credentials and settings, from which pipes are opened and accepted.
 
-use std::{
-    fmt,
-    sync::{Arc, Weak},
-};
+use std::{fmt, sync::Arc};
 
 use tokio::{runtime::Handle, time::Instant};
-use tokio_util::sync::CancellationToken;
 
 use super::{
-    Config, DEFAULT_SERVICE, Listener, PING_SERVICE, Ping, Pipe, dial::Links, handshake::Tokens,
-    listener::Sites, threads::IoThreads,
+    connect::{Node, PING_SERVICE},
+    context::Config,
+    duplex::Pipe,
+    listener::Listener,
+    stats::Ping,
 };
-use crate::{
-    Address, Credentials, Error, ErrorKind, Result, ToAddress, transport::Transport, wire::Marker,
-};
+use crate::{Address, Credentials, Result, ToAddress, wire::Marker};
+
+/// The service of [`Endpoint::connect`] and [`Endpoint::listen`].
+const DEFAULT_SERVICE: &str = "";
 
 /// One node's presence on the network. It can connect, listen, or both.
 ///
@@ -39,25 +39,7 @@ use crate::{
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Endpoint(Arc<Lifeline>);
-
-/// Held by the application's handles and never by a task, so its drop means that nobody is left.
-pub(super) struct Lifeline {
-    shared: Arc<Shared>,
-    links: Links,
-    sites: Sites,
-    /// Cancelled when the dedicated I/O threads have ended, if there are any.
-    threads_gone: Option<CancellationToken>,
-}
-
-/// What an endpoint's tasks need.
-pub(super) struct Shared {
-    pub(super) transport: Arc<Transport>,
-    pub(super) config: Config,
-    pub(super) stopping: CancellationToken,
-    pub(super) lifeline: Weak<Lifeline>,
-    pub(super) tokens: Tokens,
-}
+pub struct Endpoint(Arc<Node>);
 
 impl Endpoint {
     /// An endpoint with the default [`Config`], on the current tokio runtime.
@@ -67,28 +49,7 @@ impl Endpoint {
 
     /// An endpoint with `config`. It opens no socket until it connects or listens.
     pub fn with_config(credentials: Credentials, config: Config) -> Result<Self> {
-        let settings = config.settings()?;
-        let current = Handle::try_current()
-            .map_err(|_| Error::invalid("make and use the endpoint inside a tokio runtime"))?;
-        let threads =
-            (config.io_threads > 0).then(|| IoThreads::start(config.io_threads)).transpose()?;
-        let runtime = threads.as_ref().map_or(current, |threads| threads.runtime.clone());
-        let transport = Arc::new(Transport::new(credentials, settings, runtime)?);
-        let (stopping, tasks) = (CancellationToken::new(), transport.tasks.clone());
-        let threads_gone =
-            threads.map(|threads| threads.run_until(async move { tasks.wait().await }));
-        Ok(Self(Arc::new_cyclic(|lifeline| Lifeline {
-            shared: Arc::new(Shared {
-                transport,
-                config,
-                stopping,
-                lifeline: lifeline.clone(),
-                tokens: Tokens::default(),
-            }),
-            links: Links::default(),
-            sites: Sites::new(),
-            threads_gone,
-        })))
+        Ok(Self(Arc::new(Node::new(credentials, config)?)))
     }
 
     /// Opens a pipe to the default service at `address`.
@@ -106,7 +67,7 @@ impl Endpoint {
     }
 
     /// As [`connect`](Self::connect), to a named service. If the server has no such service, the
-    /// pipe fails with [`ErrorKind::NotFound`] one round trip later.
+    /// pipe fails with [`NotFound`](crate::ErrorKind::NotFound) one round trip later.
     ///
     /// # Cancel safety
     ///
@@ -134,8 +95,7 @@ impl Endpoint {
     pub async fn listen_service(&self, address: impl ToAddress, service: &str) -> Result<Listener> {
         Marker::new(service)?;
         let address = address.to_address()?;
-        let addrs = self.config().network.resolve(&address).await?;
-        self.0.sites.listen(self, &self.0.shared, &addrs, service)
+        Ok(Listener::new(self.0.listen(&address, service).await?, self.0.clone()))
     }
 
     /// Connects to `address` and times one round trip. Every listening endpoint answers.
@@ -160,11 +120,7 @@ impl Endpoint {
     ///
     /// Once polled, the shutdown goes on in the background.
     pub async fn shutdown(&self) {
-        self.0.stop();
-        self.0.shared.transport.tasks.wait().await;
-        if let Some(gone) = &self.0.threads_gone {
-            gone.cancelled().await;
-        }
+        self.0.shut_down().await;
     }
 
     /// Unless `patient`, a connection that has no room for another pipe is an error.
@@ -174,36 +130,16 @@ impl Endpoint {
         marker: &Marker,
         patient: bool,
     ) -> Result<Pipe> {
-        loop {
-            let session = self.0.links.session(&self.0.shared, address).await?;
-            let opened = session.open(marker, patient).await;
-            if let Some(pipe) = opened.map_err(|error| error.with_peer(address))? {
-                return Ok(pipe);
-            }
-        }
+        Ok(Pipe::new(self.0.open(address, marker, patient).await?, &self.0))
     }
 
     /// Where the endpoint's own tasks run.
     pub(crate) fn runtime(&self) -> &Handle {
-        &self.0.shared.transport.runtime
+        &self.0.context.transport.runtime
     }
 
     pub(crate) fn config(&self) -> &Config {
-        &self.0.shared.config
-    }
-}
-
-impl Lifeline {
-    fn stop(&self) {
-        self.shared.stopping.cancel();
-        self.sites.close();
-        self.shared.transport.tasks.close();
-    }
-}
-
-impl Drop for Lifeline {
-    fn drop(&mut self) {
-        self.stop();
+        &self.0.context.config
     }
 }
 
@@ -211,8 +147,4 @@ impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Endpoint").field("config", self.config()).finish_non_exhaustive()
     }
-}
-
-pub(crate) fn shut_down() -> Error {
-    Error::new(ErrorKind::Closed, "this endpoint has shut down")
 }

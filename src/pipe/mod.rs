@@ -1,53 +1,41 @@
 //! Endpoints, listeners and pipes: ordered, two-way messages.
 //!
-//! ```text
-//!  Pipe handles ──lock──▶ Session ◀──lock── Driver task ──owns──▶ transport::Connection
-//!                          │  ▲─────lock── Lane tasks ──own───▶ more connections, for stripes
-//!                          └ PipeState: Outbound + Inbound, for each pipe
-//! ```
+//! Each row uses only those below it. `docs/architecture.md` follows a tensor through them.
 //!
-//! All progress lives in the session, none in a future, which is why every future here is safe
-//! to drop. The state machines do no I/O; the driver moves bytes between them and the network.
+//! | Part | Its job |
+//! |---|---|
+//! | The files here | The public handles |
+//! | `connect/` | Dialling, accepting, the hellos, and services |
+//! | `driver/` | One task for each connection, which moves bytes between it and the session |
+//! | `session/`, `context/` | A connection's state behind a lock; an endpoint's settings and runtime |
+//! | `proto/` | The protocol's state machines, with no I/O or clock |
+//!
+//! All progress lives in the session and none in a future, which is why every future here is safe
+//! to drop.
 
-mod config;
-mod credit;
-mod dial;
+mod connect;
+mod context;
 mod driver;
+mod duplex;
 mod endpoint;
-mod halves;
-mod handle;
-mod handshake;
-mod inbound;
-mod lane;
-mod lanes;
 mod listener;
 mod offer;
-mod outbound;
-mod peer;
-mod reorder;
-#[cfg(all(test, feature = "sim"))]
-mod scripted;
+mod proto;
+mod recv_half;
+mod send_half;
 mod session;
-mod state;
 mod stats;
-mod streams;
-mod stripes_in;
-mod stripes_out;
-mod threads;
+#[cfg(all(test, feature = "sim"))]
+mod tests;
 
-pub use config::Config;
+pub use context::Config;
+pub(crate) use context::shut_down;
+pub use duplex::Pipe;
 pub use endpoint::Endpoint;
-pub(crate) use endpoint::shut_down;
-pub use halves::{RecvHalf, SendHalf};
-pub use handle::Pipe;
-pub(crate) use handle::Watch;
 pub use listener::Listener;
 pub use offer::Offer;
-pub use peer::Peer;
+pub use recv_half::RecvHalf;
+pub use send_half::SendHalf;
+pub use session::Peer;
+pub(crate) use session::Watch;
 pub use stats::{Ping, Stats};
-
-/// The service of [`Endpoint::connect`] and [`Endpoint::listen`].
-const DEFAULT_SERVICE: &str = "";
-
-/// The service that every port answers by itself, by finishing the pipe.
-const PING_SERVICE: &str = "tensorduct.ping";

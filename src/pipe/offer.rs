@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 
-use super::RecvHalf;
+use super::session::PipeRef;
 use crate::{Descriptor, ErrorKind, Message, Result, TensorMut, wire::Reason};
 
 /// A message whose descriptor has arrived, to be accepted or refused.
@@ -24,13 +24,13 @@ use crate::{Descriptor, ErrorKind, Message, Result, TensorMut, wire::Reason};
 #[derive(Debug)]
 #[must_use = "a dropped offer is offered again"]
 pub struct Offer<'a> {
-    half: &'a mut RecvHalf,
+    pipe: &'a PipeRef,
     descriptor: Descriptor,
 }
 
 impl<'a> Offer<'a> {
-    pub(super) fn new(half: &'a mut RecvHalf, descriptor: Descriptor) -> Self {
-        Self { half, descriptor }
+    pub(super) fn new(pipe: &'a PipeRef, descriptor: Descriptor) -> Self {
+        Self { pipe, descriptor }
     }
 
     /// What the message holds.
@@ -44,7 +44,7 @@ impl<'a> Offer<'a> {
     ///
     /// Dropping the future leaves the message next in line.
     pub async fn accept(self) -> Result<Message> {
-        let message = poll_fn(|cx| self.half.poll_recv(cx, true)).await?;
+        let message = poll_fn(|cx| self.pipe.poll_recv(cx, true)).await?;
         Ok(message.expect("an offered message leaves the queue only with an error"))
     }
 
@@ -57,7 +57,7 @@ impl<'a> Offer<'a> {
     /// Once polled, the pipe owns the buffers, and the next receive returns the message in them.
     pub async fn accept_into(self, buffers: Vec<TensorMut>) -> Result<Message> {
         self.descriptor.check_buffers(&buffers)?;
-        drop(self.half.handle.with(|pipe, _| pipe.inbound.aim(buffers)));
+        drop(self.pipe.change(|pipe, _| pipe.set_target(buffers)));
         self.accept().await
     }
 
@@ -65,6 +65,6 @@ impl<'a> Offer<'a> {
     /// [`flush`](crate::Pipe::flush) or [`close`](crate::Pipe::close) fails with `reason`.
     pub fn refuse(self, reason: &str) {
         let reason = Reason::new(ErrorKind::Refused, reason);
-        self.half.handle.with(|pipe, common| pipe.inbound.refuse(reason, &mut pipe.out, common));
+        self.pipe.change(|pipe, connection| pipe.refuse(reason, connection));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Peer;
+use super::session::{Peer, PipeRef};
 use crate::transport::PathStats;
 
 /// A snapshot of one pipe's counts, and of the connection that it shares with others.
@@ -10,13 +10,19 @@ use crate::transport::PathStats;
 /// The window and the counts of bytes and packets are sums over the lanes.
 #[derive(Debug, Clone)]
 pub struct Stats {
-    pub(super) delivered: u64,
-    pub(super) received: u64,
-    pub(super) path: PathStats,
-    pub(super) lanes: usize,
+    delivered: u64,
+    received: u64,
+    path: PathStats,
+    lanes: usize,
 }
 
 impl Stats {
+    pub(super) fn of(pipe: &PipeRef) -> Self {
+        let (delivered, received) = pipe.change(|pipe, _| (pipe.delivered(), pipe.received()));
+        let (path, lanes) = pipe.total_path();
+        Self { delivered, received, path, lanes }
+    }
+
     /// How many of this pipe's messages the peer is known to have taken or refused.
     pub fn messages_delivered(&self) -> u64 {
         self.delivered

@@ -86,7 +86,7 @@ impl<M: StreamingMethod> Stream for CallReceiver<M> {
         let this = self.get_mut();
         let Some(half) = &mut this.half else { return Poll::Ready(None) };
         let _entered = this.span.enter();
-        let result = match half.poll_recv(cx, false) {
+        let result = match half.poll_recv(cx) {
             Poll::Ready(Ok(Some(message))) => envelope::open(message),
             Poll::Ready(Ok(None)) => {
                 Err(CallError::Unknown(Error::protocol("the stream has no result")))

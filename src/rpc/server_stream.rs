@@ -64,7 +64,7 @@ impl<T: Payload> Inputs<T> {
             self.share = Some(self.bytes.take(size.unwrap_or(0))?);
             self.arriving = true;
         }
-        let message = ready!(self.half.poll_recv(cx, false));
+        let message = ready!(self.half.poll_recv(cx));
         self.arriving = false;
         let Some(message) = message? else { return Poll::Ready(Ok(None)) };
         Poll::Ready(match envelope::open::<T, ()>(message) {

@@ -56,3 +56,6 @@ pub const MAX_INLINE_BYTES: u64 = 64 << 10;
 
 /// The credit that each pipe has outside its connection's budget, so that none can be starved.
 pub const RESERVE: u64 = 32 << 10;
+
+/// The most connections in a session, counting the first.
+pub(crate) const MAX_LANES: usize = 64;

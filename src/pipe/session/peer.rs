@@ -27,11 +27,15 @@ impl Peer {
     }
 
     /// A server is known by the address that the caller gave.
-    pub(super) fn dialled(identity: Identity, addr: SocketAddr, address: &Address) -> Self {
+    pub(in crate::pipe) fn dialled(
+        identity: Identity,
+        addr: SocketAddr,
+        address: &Address,
+    ) -> Self {
         Self(Arc::new(Details { identity, addr, label: address.to_string() }))
     }
 
-    pub(super) fn accepted(identity: Identity, addr: SocketAddr) -> Self {
+    pub(in crate::pipe) fn accepted(identity: Identity, addr: SocketAddr) -> Self {
         let label = match identity.name() {
             Some(name) => format!("{} at {addr}", crate::error::printable(name)),
             None => addr.to_string(),

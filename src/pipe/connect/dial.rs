@@ -17,13 +17,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{
-    endpoint::{Shared, shut_down},
-    handshake,
-    session::Session,
-};
+use super::client;
 use crate::{
     Address, Error, ErrorKind, Result,
+    pipe::{
+        context::{EndpointContext, shut_down},
+        session::Session,
+    },
     sync::lock,
     transport::{Connection, Port},
 };
@@ -37,9 +37,9 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// How long one try waits for any answer. Later tries overlap it.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// An endpoint's connection to each server, which all pipes to that server share.
+/// An endpoint's session with each server, which all pipes to that server share.
 #[derive(Default)]
-pub(super) struct Links(Mutex<HashMap<Address, watch::Receiver<Progress>>>);
+pub(super) struct ClientSessions(Mutex<HashMap<Address, watch::Receiver<Progress>>>);
 
 #[derive(Clone)]
 enum Progress {
@@ -49,32 +49,38 @@ enum Progress {
     Failed(Error),
 }
 
-impl Links {
+impl ClientSessions {
     /// The connection to `address`, made now if there is none.
     pub(super) async fn session(
         &self,
-        shared: &Arc<Shared>,
+        context: &Arc<EndpointContext>,
         address: &Address,
     ) -> Result<Arc<Session>> {
         let live = lock(&self.0).get(address).and_then(|link| link.borrow().session());
         match live {
             Some(session) => Ok(session),
             // Boxed, so that the usual case has a small future.
-            None => Box::pin(self.connect(shared, address)).await.map_err(|e| e.with_peer(address)),
+            None => {
+                Box::pin(self.connect(context, address)).await.map_err(|e| e.with_peer(address))
+            }
         }
     }
 
-    async fn connect(&self, shared: &Arc<Shared>, address: &Address) -> Result<Arc<Session>> {
+    async fn connect(
+        &self,
+        context: &Arc<EndpointContext>,
+        address: &Address,
+    ) -> Result<Arc<Session>> {
         if address.port() == 0 {
             return Err(Error::invalid(
                 "port 0 is only for listening; use the port that the server printed",
             ));
         }
-        let limit = shared.config.connect_timeout;
+        let limit = context.config.connect_timeout;
         let mut last = None;
         let wait = async {
-            while !shared.stopping.is_cancelled() {
-                let mut link = self.join(shared, address);
+            while !context.stopping.is_cancelled() {
+                let mut link = self.join(context, address);
                 loop {
                     let progress = link.borrow_and_update().clone();
                     match progress {
@@ -111,7 +117,7 @@ impl Links {
 
     /// Connecting is a task, so that callers whose deadlines are shorter than a handshake still
     /// leave a connection for those that follow.
-    fn join(&self, shared: &Arc<Shared>, address: &Address) -> watch::Receiver<Progress> {
+    fn join(&self, context: &Arc<EndpointContext>, address: &Address) -> watch::Receiver<Progress> {
         let mut links = lock(&self.0);
         links.retain(|_, link| {
             let running = link.has_changed().is_ok();
@@ -120,8 +126,8 @@ impl Links {
         });
         let start = || {
             let (progress, link) = watch::channel(Progress::Trying(None));
-            let (owned, address) = (shared.clone(), address.clone());
-            shared.transport.spawn(async move {
+            let (owned, address) = (context.clone(), address.clone());
+            context.transport.spawn(async move {
                 let dialling =
                     timeout(owned.config.connect_timeout, dial(&owned, &address, &progress));
                 if let Some(Ok(result)) = owned.stopping.run_until_cancelled(dialling).await {
@@ -146,11 +152,11 @@ impl Progress {
 
 /// Tries until it succeeds, or fails in a way that trying again cannot mend.
 async fn dial(
-    shared: &Arc<Shared>,
+    context: &Arc<EndpointContext>,
     address: &Address,
     progress: &watch::Sender<Progress>,
 ) -> Result<Arc<Session>> {
-    let mut candidates = pin!(candidates(shared, address));
+    let mut candidates = pin!(candidates(context, address));
     let mut tries = FuturesUnordered::new();
     loop {
         let error = tokio::select! {
@@ -158,13 +164,13 @@ async fn dial(
             Some(answered) = tries.next() => {
                 let Some(conn) = answered else { continue };
                 tries.clear();
-                match handshake::connect(shared, conn, address).await {
+                match client::start_session(context, conn, address).await {
                     Ok(session) => return Ok(session),
                     Err(error) => error,
                 }
             }
             Some(candidate) = candidates.next() => {
-                match candidate.and_then(|to| Port::dial(&shared.transport, to, address.server_name())) {
+                match candidate.and_then(|to| Port::dial(&context.transport, to, address.server_name())) {
                     Ok(conn) => {
                         tries.push(first_answer(conn));
                         continue;
@@ -187,7 +193,10 @@ async fn first_answer(mut conn: Connection) -> Option<Connection> {
 }
 
 /// Each address of the server when its turn comes, round after round, resolved anew for each.
-fn candidates(shared: &Shared, address: &Address) -> impl Stream<Item = Result<SocketAddr>> {
+fn candidates(
+    context: &EndpointContext,
+    address: &Address,
+) -> impl Stream<Item = Result<SocketAddr>> {
     let pauses = std::iter::successors(Some(Duration::ZERO), |pause| {
         Some((*pause * 2).clamp(STAGGER, MAX_PAUSE))
     });
@@ -195,7 +204,7 @@ fn candidates(shared: &Shared, address: &Address) -> impl Stream<Item = Result<S
         if !pause.is_zero() {
             sleep(pause).await;
         }
-        match shared.config.network.resolve(address).await {
+        match context.config.network.resolve(address).await {
             Ok(found) => found.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
         }

@@ -1,14 +1,16 @@
-//! The application's handle to a pipe.
+//! Both directions of a pipe in one handle.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use super::{
-    Offer, Peer, RecvHalf, SendHalf, Stats,
-    endpoint::Lifeline,
-    session::{Common, Session},
-    state::PipeState,
+    connect::Node,
+    offer::Offer,
+    recv_half::RecvHalf,
+    send_half::SendHalf,
+    session::{NewPipe, Peer, Watch},
+    stats::Stats,
 };
-use crate::{Error, ErrorKind, Message, Result, wire::Reason};
+use crate::{Message, Result};
 
 /// An ordered, two-way channel of [`Message`]s, each of which arrives whole and once.
 ///
@@ -17,8 +19,8 @@ use crate::{Error, ErrorKind, Message, Result, wire::Reason};
 /// | This end | The peer's `recv`, after the messages sent so far |
 /// |---|---|
 /// | [`finish`](Self::finish) or [`close`](Self::close) | `Ok(None)` |
-/// | is dropped without either | [`ErrorKind::Aborted`] |
-/// | dies | [`ErrorKind::PeerLost`], perhaps without the last messages |
+/// | is dropped without either | [`Aborted`](crate::ErrorKind::Aborted) |
+/// | dies | [`PeerLost`](crate::ErrorKind::PeerLost), perhaps without the last messages |
 ///
 /// To send and receive at once, [`split`](Self::split) it. To give any wait a deadline, wrap it in
 /// [`tokio::time::timeout`]. [`Endpoint`](crate::Endpoint) has an example.
@@ -28,28 +30,13 @@ pub struct Pipe {
     recv: RecvHalf,
 }
 
-/// Looks at a pipe without keeping it open.
-#[derive(Debug, Clone)]
-pub(crate) struct Watch {
-    session: Arc<Session>,
-    id: u64,
-}
-
-/// One counted reference to a pipe's state.
-pub(super) struct Handle {
-    pub(super) session: Arc<Session>,
-    id: u64,
-    _endpoint: Option<Arc<Lifeline>>,
-}
-
 impl Pipe {
-    /// How many handles a new pipe has. Its state counts them before `new` is called.
-    pub(super) const HANDLES: u8 = 2;
-
-    pub(super) fn new(session: &Arc<Session>, id: u64) -> Self {
-        let handle =
-            || Handle { session: session.clone(), id, _endpoint: session.endpoint.upgrade() };
-        Self { send: SendHalf(handle()), recv: RecvHalf { handle: handle(), failed: false } }
+    pub(super) fn new(pipe: NewPipe, endpoint: &Arc<Node>) -> Self {
+        let (send, recv) = pipe.into_handles();
+        Self {
+            send: SendHalf::new(send, endpoint.clone()),
+            recv: RecvHalf::new(recv, endpoint.clone()),
+        }
     }
 
     /// Queues `message`, waiting while the peer is too far behind.
@@ -118,7 +105,7 @@ impl Pipe {
     }
 
     /// Ends both directions now, stops any upload, and drops messages not yet taken. The peer gets
-    /// [`ErrorKind::Aborted`] with `reason`.
+    /// [`Aborted`](crate::ErrorKind::Aborted) with `reason`.
     pub fn abort(self, reason: &str) {
         self.send.abort(reason);
     }
@@ -147,97 +134,5 @@ impl Pipe {
     #[cfg(feature = "rpc")]
     pub(crate) fn was_turned_away(&self) -> bool {
         self.recv.was_turned_away()
-    }
-
-    pub(crate) fn abort_with(self, reason: Reason) {
-        self.send.abort_with(reason);
-    }
-}
-
-impl Watch {
-    /// Whether the peer still listens to this pipe, and answers when asked.
-    pub(crate) async fn is_live(&self) -> bool {
-        let open = || {
-            let ended = self
-                .session
-                .with(|state| state.update(self.id, |pipe, _| pipe.outbound.has_failed()));
-            ended == Some(false)
-        };
-        open() && self.session.probe().await && open()
-    }
-
-    pub(crate) fn peer(&self) -> &Peer {
-        &self.session.peer
-    }
-
-    /// Resolves once the peer takes no more messages, or is gone.
-    #[cfg(feature = "rpc")]
-    pub(crate) async fn abandoned(&self) {
-        std::future::poll_fn(|cx| {
-            let failed = self.session.with(|state| {
-                state.update(self.id, |pipe, _| {
-                    pipe.outbound.watcher.register(cx);
-                    pipe.outbound.has_failed()
-                })
-            });
-            if failed == Some(false) {
-                std::task::Poll::Pending
-            } else {
-                std::task::Poll::Ready(())
-            }
-        })
-        .await;
-    }
-
-    #[cfg(feature = "rpc")]
-    pub(crate) fn abort(&self, reason: Reason) {
-        self.session.with(|state| {
-            state.update(self.id, |pipe, common| pipe.abort(reason, aborted(), common))
-        });
-    }
-}
-
-fn aborted() -> Error {
-    Error::new(ErrorKind::Aborted, "this end aborted the pipe")
-}
-
-impl Handle {
-    pub(super) fn with<T>(&self, change: impl FnOnce(&mut PipeState, &mut Common) -> T) -> T {
-        let result = self.session.with(|state| state.update(self.id, change));
-        result.expect("a pipe's state outlives its handles")
-    }
-
-    /// Makes the last change of this handle, from its owner's `drop`.
-    pub(super) fn release(&self, change: impl FnOnce(&mut PipeState, &mut Common)) {
-        self.with(|pipe, common| {
-            change(pipe, common);
-            pipe.handles -= 1;
-        });
-    }
-
-    pub(super) fn watch(&self) -> Watch {
-        Watch { session: self.session.clone(), id: self.id }
-    }
-
-    pub(super) fn blame(&self, error: Error) -> Error {
-        error.with_peer(&self.session.peer)
-    }
-
-    pub(super) fn abort(&self, reason: Reason) {
-        self.with(|pipe, common| pipe.abort(reason, aborted(), common));
-    }
-
-    pub(super) fn stats(&self) -> Stats {
-        let (delivered, received) =
-            self.with(|pipe, _| (pipe.outbound.receipted(), pipe.inbound.taken()));
-        let (path, lanes) =
-            self.session.with(|state| (state.lanes.total(state.path), state.lanes.count()));
-        Stats { delivered, received, path, lanes }
-    }
-}
-
-impl fmt::Debug for Handle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "pipe {} with {}", self.id, self.session.peer)
     }
 }

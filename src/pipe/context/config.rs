@@ -2,11 +2,10 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::lanes::MAX_LANES;
 use crate::{
     Congestion, Error, Identity, Limits, Result,
     transport::{Network, Settings},
-    wire::RESERVE,
+    wire::{MAX_LANES, RESERVE},
 };
 
 /// Settings for an [`Endpoint`](crate::Endpoint). The defaults need no tuning for any link.
@@ -26,11 +25,11 @@ pub struct Config {
     pub(crate) liveness_timeout: Duration,
     pub(crate) shutdown_grace: Duration,
     pub(crate) limits: Limits,
-    pub(super) memory_budget: u64,
+    pub(in crate::pipe) memory_budget: u64,
     pub(crate) queue_bytes: u64,
-    pub(super) max_pipes: u32,
-    pub(super) io_threads: usize,
-    pub(super) lanes: usize,
+    pub(in crate::pipe) max_pipes: u32,
+    pub(in crate::pipe) io_threads: usize,
+    pub(in crate::pipe) lanes: usize,
     congestion: Congestion,
     max_connections: usize,
     socket_buffer: u64,
@@ -168,16 +167,16 @@ impl Config {
 
     /// How long a stripe may wait for its descriptor, which can be far behind it after a run of
     /// small messages on a slow link.
-    pub(super) fn descriptor_patience(&self) -> Duration {
+    pub(in crate::pipe) fn descriptor_patience(&self) -> Duration {
         self.liveness_timeout * 10
     }
 
-    pub(super) fn allows(&self, identity: &Identity) -> bool {
+    pub(in crate::pipe) fn allows(&self, identity: &Identity) -> bool {
         self.authorize.as_ref().is_none_or(|allow| (allow.0)(identity))
     }
 
     /// Checks the values, and derives the transport's from them.
-    pub(super) fn settings(&self) -> Result<Settings> {
+    pub(in crate::pipe) fn settings(&self) -> Result<Settings> {
         let check = |good: bool, rule: &str, found: &dyn fmt::Debug| {
             if good { Ok(()) } else { Err(Error::invalid(format!("{rule}, not {found:?}"))) }
         };

@@ -6,25 +6,25 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
-use super::{
-    inbound::{Landing, Place},
-    session::Session,
-};
 use crate::{
     Error, Result,
+    pipe::{
+        proto::{Destination, Landing},
+        session::Session,
+    },
     sync::lock,
     transport::{Connection, Read, Stream},
     wire::{Assembly, StripeHeader, StripeReader},
 };
 
 /// How many stripes a peer may have under way on one connection.
-pub(super) const MAX_STRIPES: u32 = 1024;
+pub(in crate::pipe) const MAX_STRIPES: u32 = 1024;
 
 #[derive(Default)]
 pub(super) struct StripeReceiver {
     streams: FxHashMap<Stream, Receiving>,
     /// Stripes that came before their descriptor. Their bytes wait in QUIC, within their credit.
-    early: Vec<(Stream, StripeHeader, Instant)>,
+    waiting: Vec<(Stream, StripeHeader, Instant)>,
 }
 
 enum Receiving {
@@ -61,42 +61,43 @@ impl StripeReceiver {
                     Read::Blocked if bytes.len() < StripeHeader::BYTES => {
                         self.streams.insert(stream, Receiving::Header(bytes));
                     }
-                    _ => self.early.push((stream, StripeHeader::decode(&bytes)?, Instant::now())),
+                    _ => self.waiting.push((stream, StripeHeader::decode(&bytes)?, Instant::now())),
                 }
             }
         }
         Ok(())
     }
 
-    pub(super) fn has_early(&self) -> bool {
-        !self.early.is_empty()
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
     }
 
     /// Starts on each stripe whose descriptor has come, and drops those that are not wanted.
     /// One that has waited longer than `patience` ends the connection.
-    pub(super) fn place(
+    pub(super) fn start_waiting(
         &mut self,
         conn: &mut Connection,
         session: &Session,
         patience: Duration,
     ) -> Result<()> {
-        if self.early.is_empty() {
+        if self.waiting.is_empty() {
             return Ok(());
         }
-        let early = std::mem::take(&mut self.early);
-        let places: Vec<_> =
-            session.with(|state| early.iter().map(|(_, header, _)| state.place(header)).collect());
+        let early = std::mem::take(&mut self.waiting);
+        let places: Vec<_> = session.with(|state| {
+            early.iter().map(|(_, header, _)| state.table.locate_stripe(header)).collect()
+        });
         for ((stream, header, since), place) in early.into_iter().zip(places) {
             let landing = match place {
-                Place::Here(landing) => landing,
-                Place::Wait if since.elapsed() > patience => {
+                Destination::Here(landing) => landing,
+                Destination::NotYetKnown if since.elapsed() > patience => {
                     return Err(Error::protocol(format!("no descriptor came for {header:?}")));
                 }
-                Place::Wait => {
-                    self.early.push((stream, header, since));
+                Destination::NotYetKnown => {
+                    self.waiting.push((stream, header, since));
                     continue;
                 }
-                Place::Gone => {
+                Destination::Gone => {
                     conn.stop(stream);
                     continue;
                 }
@@ -111,7 +112,7 @@ impl StripeReceiver {
                 ),
                 Some(Err(error)) => {
                     conn.stop(stream);
-                    session.with(|state| state.landed(header.pipe, Err(error)));
+                    report(session, header.pipe, Err(error));
                 }
                 None => conn.stop(stream),
             }
@@ -144,9 +145,19 @@ impl StripeReceiver {
         // The session's lock is never taken under a landing's.
         drop(guard);
         if !matches!(whole, Ok(false)) {
-            session.with(|state| state.landed(pipe, whole.map(drop)));
+            report(session, pipe, whole.map(drop));
         }
     }
+}
+
+/// Tells a pipe that a message is whole, or that a stripe was bad.
+fn report(session: &Session, id: u64, result: Result<()>) {
+    session.with(|state| {
+        state.table.change(id, |pipe, connection| match result {
+            Ok(()) => pipe.on_whole(connection),
+            Err(error) => pipe.abort_for(error, connection),
+        })
+    });
 }
 
 /// The first read of a body goes on in order from the header, as far as it can.

@@ -8,8 +8,10 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::session::{Session, Stripe};
-use crate::transport::{Connection, PathStats, Stream, Written};
+use crate::{
+    pipe::{proto::Stripe, session::Session},
+    transport::{Connection, PathStats, Stream, Written},
+};
 
 /// Unsent bytes below which another stripe is taken: more than a connection sends in one turn.
 const LOW_WATER: u64 = 384 << 10;
@@ -58,13 +60,15 @@ impl StripeSender {
         let current = self.current.as_mut().map(|sending| &mut sending.stripe);
         let mut stripes: Vec<_> = open.chain(current).filter_map(Option::take).collect();
         stripes.sort_by_key(|stripe| (stripe.header.message, stripe.header.index));
-        session.with(|state| state.give_back(stripes));
+        session.with(|state| state.table.return_stripes(stripes));
     }
 
+    /// Gives `conn` stripes until it has enough to send, or the session has no more.
     pub(super) fn feed(&mut self, conn: &mut Connection, session: &Session) {
         let PathStats { bytes_sent, packets_sent, window, .. } = conn.stats();
         let payload = bytes_sent.saturating_sub(PACKET_OVERHEAD * packets_sent);
-        let sent = payload.saturating_sub(std::mem::replace(&mut self.payload_sent, payload));
+        let sent = payload.saturating_sub(self.payload_sent);
+        self.payload_sent = payload;
         self.backlog = self.backlog.saturating_sub(sent).min(self.unacknowledged);
         // The estimate drifts low. This bounds what the drift can add up to.
         let most = window.saturating_mul(5).saturating_add(4 << 20);
@@ -73,14 +77,18 @@ impl StripeSender {
         let low_water = LOW_WATER.min(window + (32 << 10));
 
         while self.write(conn) && self.backlog < low_water && self.unacknowledged < most {
-            let Some(stripe) = session.with(|state| state.next_stripe()) else { return };
+            let Some(stripe) = session.with(|state| state.table.take_stripe()) else { return };
             let Stripe { header, source } = &stripe;
             match source.layout.cut(&source.message, header.index) {
                 Ok(pieces) => {
                     let chunks = std::iter::once(header.encode()).chain(pieces).collect();
                     self.current = Some(Sending { stripe: Some(stripe), stream: None, chunks });
                 }
-                Err(error) => session.with(|state| state.landed(header.pipe, Err(error))),
+                Err(error) => session.with(|state| {
+                    state
+                        .table
+                        .change(header.pipe, |pipe, connection| pipe.abort_for(error, connection));
+                }),
             }
         }
     }

@@ -1,0 +1,102 @@
+//! A client's side of the handshake, and the tasks that keep its lanes.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::sleep;
+
+use super::hello::{self, NO_TOKEN, Token};
+use crate::{
+    Address, Error, ErrorKind, Identity, Result,
+    pipe::{
+        context::EndpointContext,
+        driver::{MAX_STRIPES, PrimaryDriver, run_lane},
+        session::{Peer, Session},
+    },
+    transport::{Connection, Port},
+    wire::Hello,
+};
+
+/// The first and the longest pause before a lane tries again.
+const FIRST_LANE_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_LANE_PAUSE: Duration = Duration::from_secs(60);
+
+/// Finishes a connection that the server has answered, and leaves tasks to run it and its lanes.
+pub(super) async fn start_session(
+    context: &Arc<EndpointContext>,
+    mut conn: Connection,
+    address: &Address,
+) -> Result<Arc<Session>> {
+    let (identity, theirs) = match greet_server(context, &mut conn, None).await {
+        Ok(greeted) => greeted,
+        Err(error) => {
+            context.transport.spawn(hello::refuse(context.clone(), conn, error.clone()));
+            return Err(error);
+        }
+    };
+    let peer = Peer::dialled(identity, conn.remote_addr(), address);
+    let session = Arc::new(Session::new(peer, context.config.memory_budget, &theirs, conn.stats()));
+    let driver = PrimaryDriver::new(context.clone(), conn, session.clone(), None);
+    context.transport.spawn(driver.run());
+
+    // A server that takes no lanes gives no token.
+    if context.config.lanes > 1 && theirs.token != NO_TOKEN {
+        session.with(|state| state.table.connection.expect_lanes());
+        for _ in 1..context.config.lanes {
+            let lane = keep_lane(context.clone(), session.clone(), address.clone(), theirs.token);
+            context.transport.spawn(lane);
+        }
+    }
+    Ok(session)
+}
+
+/// Joins one lane to `session`, again whenever it fails, for as long as the session lasts.
+async fn keep_lane(
+    context: Arc<EndpointContext>,
+    session: Arc<Session>,
+    address: Address,
+    token: Token,
+) {
+    let join = async || {
+        let mut conn = Port::dial(&context.transport, session.peer.addr(), address.server_name())?;
+        greet_server(&context, &mut conn, Some((session.peer.identity(), token))).await?;
+        Ok::<_, Error>(conn)
+    };
+    let mut pause = FIRST_LANE_PAUSE;
+    while let Some(joined) = session.while_open(join()).await {
+        match joined {
+            Ok(conn) => {
+                let id = session.with(|state| state.add_lane());
+                let id = id.expect("the setting is within the limit");
+                run_lane(context.clone(), session.clone(), id, conn).await;
+                pause = FIRST_LANE_PAUSE;
+            }
+            Err(error) => tracing::info!(%address, %error, "a lane cannot join"),
+        }
+        session.while_open(sleep(pause)).await;
+        pause = (pause * 2).min(LONGEST_LANE_PAUSE);
+    }
+}
+
+/// For a lane, `session` gives the identity that the server must have, and the token.
+///
+/// A TLS 1.3 client is done before the server has checked its certificate, so only the server's
+/// hello shows that it was accepted.
+async fn greet_server(
+    context: &EndpointContext,
+    conn: &mut Connection,
+    session: Option<(&Identity, Token)>,
+) -> Result<(Identity, Hello)> {
+    hello::within_limit(context, async {
+        let identity = hello::authenticate(context, conn).await?;
+        if session.is_some_and(|(expected, _)| *expected != identity) {
+            return Err(Error::new(ErrorKind::Refused, "the lane has reached another server"));
+        }
+        conn.admit(0, MAX_STRIPES)?;
+        hello::send(context, conn, session.map_or(NO_TOKEN, |(_, token)| token))?;
+        let theirs = hello::receive(conn).await?;
+        // All lanes fill the server's one socket.
+        conn.set_peer_buffer(theirs.socket_buffer / context.config.lanes as u32);
+        Ok((identity, theirs))
+    })
+    .await
+}

@@ -1,0 +1,228 @@
+//! The ports that an endpoint listens on, and the services of each.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    net::SocketAddr,
+    sync::{Arc, Mutex, Weak},
+};
+
+use tokio::sync::mpsc;
+
+use super::accept::{self, ServerSessions};
+use crate::{
+    Error, ErrorKind, Result,
+    pipe::{
+        context::{EndpointContext, shut_down},
+        session::NewPipe,
+    },
+    sync::lock,
+    transport::Port,
+    wire::Reason,
+};
+
+/// The service that every port answers by itself, by finishing the pipe.
+pub(in crate::pipe) const PING_SERVICE: &str = "tensorduct.ping";
+
+/// Pipes that may wait for `accept`. Their messages are bounded by their connections' credit.
+const BACKLOG: usize = 8192;
+
+/// How many withdrawn services a port remembers.
+const REMEMBERED: usize = 16;
+
+const WITHDRAWN: &str = "the server has stopped listening";
+
+/// One service on one port, and the pipes that wait for it.
+pub(in crate::pipe) struct Service {
+    name: String,
+    port: Arc<ListeningPort>,
+    pipes: mpsc::Receiver<NewPipe>,
+}
+
+/// The ports of an endpoint.
+pub(super) struct ListeningPorts {
+    /// `None` once the endpoint has shut down.
+    ports: Mutex<Option<Vec<Arc<ListeningPort>>>>,
+    sessions: Arc<ServerSessions>,
+}
+
+struct ListeningPort {
+    addr: SocketAddr,
+    /// Connections keep a port open after its last service has gone.
+    port: Weak<Port>,
+    services: Mutex<Services>,
+}
+
+#[derive(Default)]
+struct Services {
+    offered: HashMap<String, mpsc::Sender<NewPipe>>,
+    /// The last few that were here, whose clients may do well to try again.
+    withdrawn: VecDeque<String>,
+    /// Keeps the port open while it has a service.
+    keep_open: Option<Arc<Port>>,
+}
+
+impl Service {
+    /// The next pipe, or `None` once the endpoint has shut down.
+    pub(in crate::pipe) async fn next_pipe(&mut self) -> Option<NewPipe> {
+        self.pipes.recv().await
+    }
+
+    pub(in crate::pipe) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(in crate::pipe) fn addr(&self) -> SocketAddr {
+        self.port.addr
+    }
+
+    /// Stops offering the service, and aborts the pipes that wait.
+    pub(in crate::pipe) fn withdraw(&mut self) {
+        self.port.withdraw(Some(&self.name));
+        while let Ok(pipe) = self.pipes.try_recv() {
+            pipe.get().abort(Reason::new(ErrorKind::Closed, WITHDRAWN));
+        }
+    }
+}
+
+impl ListeningPorts {
+    pub(super) fn new() -> Self {
+        Self { ports: Mutex::new(Some(Vec::new())), sessions: Arc::default() }
+    }
+
+    /// Offers the service `name` on the first of `addrs` that is ours already or can be bound.
+    pub(super) fn offer(
+        &self,
+        context: &Arc<EndpointContext>,
+        addrs: &[SocketAddr],
+        name: &str,
+    ) -> Result<Service> {
+        let mut ports = lock(&self.ports);
+        let ports = ports.as_mut().ok_or_else(shut_down)?;
+        ports.retain(|known| known.port.strong_count() > 0);
+        let mut matching = ports.iter().filter(|known| addrs.contains(&known.addr));
+        let found = matching.find_map(|known| Some((known.clone(), known.port.upgrade()?)));
+        let (listening, port) = match found {
+            Some(found) => found,
+            None => {
+                let port = bind_first(context, addrs)?;
+                let listening = Arc::new(ListeningPort {
+                    addr: port.local_addr(),
+                    port: Arc::downgrade(&port),
+                    services: Mutex::default(),
+                });
+                ports.push(listening.clone());
+                (listening, port)
+            }
+        };
+
+        let mut services = lock(&listening.services);
+        if name == PING_SERVICE || services.offered.contains_key(name) {
+            let text = format!("the service {name:?} is on {} already", listening.addr);
+            return Err(Error::new(ErrorKind::AlreadyExists, text));
+        }
+        let (sender, pipes) = mpsc::channel(BACKLOG);
+        services.offered.insert(name.to_owned(), sender);
+        self.accept_connections(context, &listening, &port);
+        services.keep_open = Some(port);
+        drop(services);
+        Ok(Service { name: name.to_owned(), port: listening, pipes })
+    }
+
+    /// Withdraws every service, and refuses later ones.
+    pub(super) fn close(&self) {
+        let ports = lock(&self.ports).take();
+        for port in ports.into_iter().flatten() {
+            port.withdraw(None);
+        }
+    }
+
+    /// Has `port` start a task for each connection that arrives.
+    fn accept_connections(
+        &self,
+        context: &Arc<EndpointContext>,
+        listening: &Arc<ListeningPort>,
+        port: &Port,
+    ) {
+        let context = context.clone();
+        let sessions = self.sessions.clone();
+        let listening = listening.clone();
+        port.set_acceptor(Some(Arc::new(move |conn| {
+            let listening = listening.clone();
+            context.transport.spawn(accept::serve(
+                context.clone(),
+                sessions.clone(),
+                conn,
+                Box::new(move |marker, pipe| listening.dispatch(marker.service(), pipe)),
+            ));
+        })));
+    }
+}
+
+/// A busy port is not passed over: clients of that name would reach whoever holds it.
+fn bind_first(context: &EndpointContext, addrs: &[SocketAddr]) -> Result<Arc<Port>> {
+    let mut first_error = None;
+    for &addr in addrs {
+        match Port::bind(&context.transport, addr) {
+            Err(error) if error.kind() != ErrorKind::AddressInUse => {
+                first_error.get_or_insert(error);
+            }
+            result => return result,
+        }
+    }
+    Err(first_error.expect("a name resolves to at least one address"))
+}
+
+impl ListeningPort {
+    /// Gives a new pipe to the service `name`, or aborts it.
+    fn dispatch(&self, name: &str, pipe: NewPipe) {
+        if name == PING_SERVICE {
+            return pipe.get().change(|pipe, _| pipe.finish());
+        }
+        let services = lock(&self.services);
+        let (pipe, reason) = match services.offered.get(name) {
+            Some(listener) => match listener.try_send(pipe) {
+                Ok(()) => return,
+                Err(refused) => {
+                    let text = format!("{BACKLOG} pipes wait to be accepted");
+                    (refused.into_inner(), Reason::new(ErrorKind::Overloaded, &text))
+                }
+            },
+            None => (pipe, services.explain_absence(name)),
+        };
+        drop(services);
+        tracing::debug!(peer = %pipe.get().peer(), reason = reason.text(), "refused a pipe");
+        pipe.get().abort(reason);
+    }
+
+    /// Removes the service `name`, or with `None` all of them.
+    fn withdraw(&self, name: Option<&str>) {
+        let mut services = lock(&self.services);
+        let is_withdrawn = |offered: &String, _: &mut _| name.is_none_or(|name| name == offered);
+        let senders: Vec<_> = services.offered.extract_if(is_withdrawn).collect();
+        if let Some(name) = name {
+            services.withdrawn.push_front(name.to_owned());
+            services.withdrawn.truncate(REMEMBERED);
+        }
+        if services.offered.is_empty()
+            && let Some(port) = services.keep_open.take()
+        {
+            port.set_acceptor(None);
+        }
+        // Dropping a sender wakes its listener, which must not happen under the lock.
+        drop(services);
+        drop(senders);
+    }
+}
+
+impl Services {
+    /// Why there is no service `name`.
+    fn explain_absence(&self, name: &str) -> Reason {
+        if self.offered.is_empty() || self.withdrawn.iter().any(|withdrawn| withdrawn == name) {
+            return Reason::new(ErrorKind::Closed, WITHDRAWN);
+        }
+        let mut offered: Vec<_> = self.offered.keys().collect();
+        offered.sort_unstable();
+        let text = format!("the server has no service {name:?}; it offers {offered:?}");
+        Reason::new(ErrorKind::NotFound, &text)
+    }
+}

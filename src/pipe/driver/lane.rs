@@ -1,0 +1,172 @@
+//! The task that runs a lane: a further connection of a session, which carries only stripes.
+//!
+//! No stripe is lost with a lane. The sender hands back each one that was not acknowledged, and
+//! the receiver finishes reading each one that was, even after the connection has ended.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::time::{Instant, timeout};
+
+use super::{stripes_in::StripeReceiver, stripes_out::StripeSender};
+use crate::{
+    Error, ErrorKind, Result,
+    pipe::{
+        context::EndpointContext,
+        session::{Request, Session},
+    },
+    transport::{Connection, Event},
+    wire::Reason,
+};
+
+/// The least silence after which a lane's stripes go again on others, long before it times out.
+const STALL: Duration = Duration::from_secs(1);
+
+struct LaneDriver {
+    session: Arc<Session>,
+    /// The session's number for this lane.
+    id: u64,
+    stripes_out: StripeSender,
+    stripes_in: StripeReceiver,
+    /// How long a stripe may wait for its descriptor.
+    patience: Duration,
+    /// The count of acknowledgements, and when it last rose or none was due.
+    acks: u64,
+    last_heard: Instant,
+    phase: Phase,
+}
+
+/// ```text
+///  Greeting ─ our hello is acknowledged ─▶ Sending ◀──▶ Stalled        any of them ─▶ Lost
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// Until the peer has our hello it may drop the lane, with whatever it has acknowledged.
+    Greeting,
+    Sending,
+    /// The peer is silent. The stripes were handed back, and no more are taken until it answers.
+    Stalled,
+    /// The connection has ended, and only stripes that arrived before that remain to be read.
+    Lost,
+}
+
+/// Runs until the connection or the session ends. `id` is the session's number for this lane.
+pub(in crate::pipe) async fn run_lane(
+    context: Arc<EndpointContext>,
+    session: Arc<Session>,
+    id: u64,
+    mut conn: Connection,
+) {
+    let mut lane = LaneDriver {
+        session,
+        id,
+        stripes_out: StripeSender::default(),
+        stripes_in: StripeReceiver::default(),
+        patience: context.config.descriptor_patience(),
+        acks: 0,
+        last_heard: Instant::now(),
+        phase: Phase::Greeting,
+    };
+    loop {
+        match poll_fn(|cx| lane.turn(&mut conn, cx)).await {
+            Ok(true) => tokio::task::yield_now().await,
+            Ok(false) => break,
+            Err(error) => {
+                // Stripes that were acknowledged are unread, so the session cannot go on.
+                lane.session.request(Request::Disconnect(error));
+                break;
+            }
+        }
+    }
+    drop(lane);
+    let reason = Reason::new(ErrorKind::Closed, "the lane's first connection has ended");
+    let _ = timeout(context.config.shutdown_grace, conn.close(&reason)).await;
+}
+
+impl LaneDriver {
+    /// Resolves to true if another turn is due at once, and to false if the lane is over.
+    fn turn(&mut self, conn: &mut Connection, cx: &mut Context<'_>) -> Poll<Result<bool>> {
+        let more_packets = conn.receive(cx);
+        let path = conn.stats();
+        // Registered before anything is looked at, so that no news of the session is missed.
+        let session_ended = self.session.with(|state| {
+            state.register_lane(self.id, path, cx);
+            state.table.is_disconnected()
+        });
+        if session_ended {
+            return Poll::Ready(Ok(false));
+        }
+        self.read(conn)?;
+        if self.phase == Phase::Lost {
+            return if self.stripes_in.has_waiting() {
+                Poll::Pending
+            } else {
+                Poll::Ready(Ok(false))
+            };
+        }
+        self.update_phase(conn);
+        if self.phase == Phase::Sending {
+            self.stripes_out.feed(conn, &self.session);
+        }
+        if conn.transmit(cx) || more_packets { Poll::Ready(Ok(true)) } else { Poll::Pending }
+    }
+
+    fn read(&mut self, conn: &mut Connection) -> Result<()> {
+        while let Some(stream) = conn.accept() {
+            if stream != conn.first_one_way() {
+                self.stripes_in.accept(stream);
+                self.stripes_in.read(conn, &self.session, stream)?;
+            }
+        }
+        while let Some(event) = conn.event() {
+            match event {
+                Event::Readable(stream) => self.stripes_in.read(conn, &self.session, stream)?,
+                Event::Stopped(stream) => self.stripes_out.stopped(conn, stream),
+                Event::Acknowledged(stream) => self.stripes_out.retire(stream),
+                Event::Lost(error) => {
+                    self.on_lost(&error);
+                    break;
+                }
+                Event::Connected => {}
+            }
+        }
+        self.stripes_in.start_waiting(conn, &self.session, self.patience)
+    }
+
+    /// It sets no timer: QUIC's own retries give a silent lane the turns in which this notices.
+    fn update_phase(&mut self, conn: &mut Connection) {
+        let path = conn.stats();
+        let answered = path.acks_received > self.acks;
+        if answered || (self.stripes_out.is_idle() && self.phase != Phase::Stalled) {
+            self.acks = path.acks_received;
+            self.last_heard = Instant::now();
+        }
+        match self.phase {
+            Phase::Greeting if conn.is_flushed() => self.phase = Phase::Sending,
+            Phase::Stalled if answered => self.phase = Phase::Sending,
+            Phase::Sending if self.last_heard.elapsed() > STALL.max(path.rtt * 8) => {
+                self.phase = Phase::Stalled;
+                self.stripes_out.hand_back(&self.session);
+            }
+            _ => {}
+        }
+    }
+
+    fn on_lost(&mut self, error: &Error) {
+        if error.kind() != ErrorKind::Closed {
+            tracing::info!(peer = %self.session.peer, %error, "lane lost");
+        }
+        self.phase = Phase::Lost;
+        self.stripes_out.hand_back(&self.session);
+    }
+}
+
+impl Drop for LaneDriver {
+    fn drop(&mut self) {
+        self.session.with(|state| state.remove_lane(self.id));
+    }
+}

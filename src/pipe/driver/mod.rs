@@ -1,0 +1,16 @@
+//! The tasks that move bytes between a session and its QUIC connections.
+//!
+//! Each connection is owned by one task, which takes *turns*: it reads the packets that have come,
+//! gives their contents to the session, fetches what the session has to send, and sends packets.
+//! The primary connection carries frames and stripes, and each lane only stripes.
+
+mod frames;
+mod lane;
+mod primary;
+mod reorder;
+mod stripes_in;
+mod stripes_out;
+
+pub(super) use lane::run_lane;
+pub(super) use primary::{OnNewPipe, PrimaryDriver};
+pub(super) use stripes_in::MAX_STRIPES;

@@ -1,0 +1,29 @@
+//! The pipe protocol as state machines, with no I/O, clock, task or lock.
+//!
+//! A [`PipeTable`] holds every pipe of one connection. The application's calls and the peer's
+//! frames go in, and frames and stripes come out. Whatever must happen outside, such as waking a
+//! task, is noted in [`Effects`] for the caller to carry out.
+//!
+//! ```text
+//!  PipeTable ─┬─ Schedule           which pipes have frames or stripes to send
+//!             ├─ ConnectionState    the credit that all pipes share, and the Effects
+//!             └─ PipeState, each ─┬─ Outbound ─ Ending
+//!                                 └─ Inbound ── Ending
+//! ```
+
+mod connection;
+mod credit;
+mod effects;
+mod ending;
+mod inbound;
+mod outbound;
+mod pipe;
+mod schedule;
+mod table;
+
+pub(crate) use connection::ConnectionState;
+pub(crate) use effects::Effects;
+pub(crate) use inbound::{Destination, Head, Landing};
+pub(crate) use pipe::PipeState;
+pub(crate) use schedule::Stripe;
+pub(crate) use table::PipeTable;

@@ -1,0 +1,144 @@
+//! The sending direction of a pipe.
+
+use std::{
+    fmt,
+    future::poll_fn,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use futures::Sink;
+
+use super::{
+    connect::Node,
+    session::{Peer, PipeRef},
+    stats::Stats,
+};
+use crate::{Error, ErrorKind, Message, Result, wire::Reason};
+
+/// The sending direction of a [`Pipe`](crate::Pipe).
+///
+/// As a [`Sink`], flushing returns at once, since a message needs no further polling to leave,
+/// and closing is [`close`](Self::close). Dropping it unfinished still delivers what was sent,
+/// followed by an error.
+///
+/// ```
+/// # async fn echo(pipe: tensorduct::Pipe) -> tensorduct::Result<()> {
+/// use futures::StreamExt;
+///
+/// let (send, recv) = pipe.split();
+/// recv.forward(send).await
+/// # }
+/// ```
+pub struct SendHalf {
+    pipe: PipeRef,
+    _endpoint: Arc<Node>,
+}
+
+impl SendHalf {
+    pub(super) fn new(pipe: PipeRef, endpoint: Arc<Node>) -> Self {
+        Self { pipe, _endpoint: endpoint }
+    }
+
+    /// See [`Pipe::send`](crate::Pipe::send).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped before it is done, none of the message is sent.
+    pub async fn send(&mut self, message: Message) -> Result<()> {
+        self.pipe.check_limits(&message)?;
+        let mut slot = Some(message);
+        poll_fn(|cx| {
+            self.pipe.poll(cx, |pipe, connection, cx| {
+                ready!(pipe.poll_ready(cx))?;
+                Poll::Ready(pipe.commit(&mut slot, connection))
+            })
+        })
+        .await
+    }
+
+    /// See [`Pipe::flush`](crate::Pipe::flush).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn flush(&mut self) -> Result<()> {
+        poll_fn(|cx| self.poll_delivered(cx, false)).await
+    }
+
+    /// Ends this direction cleanly, without waiting.
+    pub fn finish(&mut self) {
+        self.pipe.change(|pipe, _| pipe.finish());
+    }
+
+    /// Finishes, and waits until the peer's application has taken every message.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, the pipe finishes in the background; only the proof is lost.
+    pub async fn close(mut self) -> Result<()> {
+        poll_fn(|cx| Pin::new(&mut self).poll_close(cx)).await
+    }
+
+    /// See [`Pipe::abort`](crate::Pipe::abort). This ends the other half too.
+    pub fn abort(self, reason: &str) {
+        let text = format!("the peer aborted the pipe: {reason}");
+        self.abort_with(Reason::new(ErrorKind::Aborted, &text));
+    }
+
+    /// Who is at the other end.
+    pub fn peer(&self) -> &Peer {
+        self.pipe.peer()
+    }
+
+    /// This pipe's counts and the state of its connection.
+    pub fn stats(&self) -> Stats {
+        Stats::of(&self.pipe)
+    }
+
+    pub(crate) fn abort_with(&self, reason: Reason) {
+        self.pipe.abort(reason);
+    }
+
+    fn poll_delivered(&self, cx: &Context<'_>, with_end: bool) -> Poll<Result<()>> {
+        let delivered = self.pipe.change(|pipe, _| pipe.poll_delivered(cx, with_end));
+        delivered.map_err(|error| self.pipe.name_peer(error))
+    }
+}
+
+impl Sink<Message> for SendHalf {
+    type Error = Error;
+
+    fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.pipe.poll(cx, |pipe, _, cx| pipe.poll_ready(cx))
+    }
+
+    fn start_send(self: Pin<&mut Self>, message: Message) -> Result<()> {
+        self.pipe.check_limits(&message)?;
+        let mut slot = Some(message);
+        let committed = self.pipe.change(|pipe, connection| pipe.commit(&mut slot, connection));
+        committed.map_err(|error| self.pipe.name_peer(error))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.finish();
+        self.poll_delivered(cx, true)
+    }
+}
+
+impl Drop for SendHalf {
+    fn drop(&mut self) {
+        self.pipe.drop_sender();
+    }
+}
+
+impl fmt::Debug for SendHalf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SendHalf").field(&self.pipe).finish()
+    }
+}

@@ -1,0 +1,12 @@
+//! One connection's protocol state behind a lock, for its pipes' handles and its tasks to share.
+
+mod lanes;
+mod peer;
+mod pipe_ref;
+mod shared;
+mod watch;
+
+pub use peer::Peer;
+pub(super) use pipe_ref::{NewPipe, PipeRef};
+pub(super) use shared::{Request, Session};
+pub(crate) use watch::Watch;

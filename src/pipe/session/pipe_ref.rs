@@ -1,0 +1,163 @@
+//! The way from a public handle to its pipe's state.
+
+use std::{
+    fmt,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use tokio::task::coop;
+
+use super::{peer::Peer, shared::Session, watch::Watch};
+use crate::{
+    Error, Message, Result,
+    pipe::proto::{ConnectionState, Head, PipeState},
+    transport::PathStats,
+    wire::{Marker, Reason},
+};
+
+/// Refers to a pipe on behalf of one counted handle, which keeps the pipe's state alive until it
+/// calls [`drop_sender`](Self::drop_sender) or [`drop_receiver`](Self::drop_receiver).
+pub(in crate::pipe) struct PipeRef {
+    session: Arc<Session>,
+    id: u64,
+}
+
+/// A pipe whose two handles are counted, but not yet made. Dropping it drops both.
+#[derive(Debug)]
+pub(in crate::pipe) struct NewPipe(Option<PipeRef>);
+
+impl PipeRef {
+    /// Changes the pipe's state under the session's lock.
+    pub(in crate::pipe) fn change<T>(
+        &self,
+        change: impl FnOnce(&mut PipeState, &mut ConnectionState) -> T,
+    ) -> T {
+        let result = self.session.with(|state| state.table.change(self.id, change));
+        result.expect("a pipe's state outlives its handles")
+    }
+
+    /// As [`change`](Self::change), for a step of `send` or `recv`. It names the peer in an error,
+    /// and makes a loop that is always ready yield now and then, so that the driver gets its turn.
+    pub(in crate::pipe) fn poll<T>(
+        &self,
+        cx: &mut Context<'_>,
+        step: impl FnOnce(&mut PipeState, &mut ConnectionState, &Context<'_>) -> Poll<Result<T>>,
+    ) -> Poll<Result<T>> {
+        let budget = ready!(coop::poll_proceed(cx));
+        let result = ready!(self.change(|pipe, connection| step(pipe, connection, cx)));
+        budget.made_progress();
+        Poll::Ready(result.map_err(|error| self.name_peer(error)))
+    }
+
+    /// Looks at the next message without granting or taking it. `look` runs under the lock.
+    pub(in crate::pipe) fn poll_head<T>(
+        &self,
+        cx: &Context<'_>,
+        look: impl FnOnce(Head<'_>) -> T,
+    ) -> Poll<Result<Option<T>>> {
+        let head = self.change(|pipe, _| pipe.poll_head(cx).map_ok(|head| head.map(look)));
+        head.map_err(|error| self.name_peer(error))
+    }
+
+    /// Takes the next message. `ask_first` says whether later large ones must wait to be accepted.
+    pub(in crate::pipe) fn poll_recv(
+        &self,
+        cx: &mut Context<'_>,
+        ask_first: bool,
+    ) -> Poll<Result<Option<Message>>> {
+        let taken = ready!(self.poll(cx, |pipe, connection, cx| {
+            pipe.set_ask_first(ask_first);
+            pipe.poll_take(cx, connection)
+        }))?;
+        Poll::Ready(match taken {
+            (Some(message), Some(buffers)) => message.copied_into(buffers).map(Some),
+            (message, _) => Ok(message),
+        })
+    }
+
+    /// Refuses a message that is over the peer's limits.
+    pub(in crate::pipe) fn check_limits(&self, message: &Message) -> Result<()> {
+        message.descriptor().check(&self.session.limits).map_err(|error| self.name_peer(error))
+    }
+
+    pub(in crate::pipe) fn abort(&self, reason: Reason) {
+        self.change(|pipe, connection| pipe.abort(reason, connection));
+    }
+
+    /// The last use of the sending handle.
+    pub(in crate::pipe) fn drop_sender(&self) {
+        self.session.with(|state| {
+            state.table.change(self.id, |pipe, _| pipe.drop_sender());
+            state.table.drop_handle(self.id);
+        });
+    }
+
+    /// The last use of the receiving handle.
+    pub(in crate::pipe) fn drop_receiver(&self) {
+        self.session.with(|state| {
+            state.table.change(self.id, PipeState::drop_receiver);
+            state.table.drop_handle(self.id);
+        });
+    }
+
+    pub(in crate::pipe) fn peer(&self) -> &Peer {
+        &self.session.peer
+    }
+
+    pub(in crate::pipe) fn name_peer(&self, error: Error) -> Error {
+        error.with_peer(self.peer())
+    }
+
+    /// The session's path summed over all lanes, and how many those are.
+    pub(in crate::pipe) fn total_path(&self) -> (PathStats, usize) {
+        self.session.with(|state| state.total_path())
+    }
+
+    pub(in crate::pipe) fn watch(&self) -> Watch {
+        Watch::new(self.session.clone(), self.id)
+    }
+}
+
+impl fmt::Debug for PipeRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pipe {} with {}", self.id, self.session.peer)
+    }
+}
+
+impl NewPipe {
+    /// Opens a pipe once the server has room for one. Unless `patient`, no room is an error.
+    /// `None` if the session is ending.
+    pub(in crate::pipe) async fn open(
+        session: Arc<Session>,
+        marker: &Marker,
+        patient: bool,
+    ) -> Result<Option<Self>> {
+        let id = session.open(marker, patient).await?;
+        Ok(id.map(|id| Self::counted(session, id)))
+    }
+
+    /// The session's table has counted the handles of pipe `id`.
+    pub(in crate::pipe) fn counted(session: Arc<Session>, id: u64) -> Self {
+        Self(Some(PipeRef { session, id }))
+    }
+
+    pub(in crate::pipe) fn get(&self) -> &PipeRef {
+        self.0.as_ref().expect("the reference is taken only by value")
+    }
+
+    /// The references for the sending handle and for the receiving one.
+    pub(in crate::pipe) fn into_handles(mut self) -> (PipeRef, PipeRef) {
+        let pipe = self.0.take().expect("the reference is taken only here");
+        (PipeRef { session: pipe.session.clone(), id: pipe.id }, pipe)
+    }
+}
+
+impl Drop for NewPipe {
+    fn drop(&mut self) {
+        if let Some(pipe) = &self.0 {
+            pipe.drop_sender();
+            pipe.drop_receiver();
+        }
+    }
+}
