@@ -91,9 +91,14 @@ impl Ticket {
         if state.report.cause().is_some() {
             lock(&self.unseen).insert(self.number, state.report.clone());
         }
-        let after = (state.room.take(), state.waiter.take());
+        // Both wake tasks, so they wait until the lock is released.
+        let room = state.room.take();
+        let waker = state.waiter.take();
         drop(state);
-        after.1.into_iter().for_each(std::task::Waker::wake);
+        drop(room);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 }
 
@@ -103,7 +108,9 @@ impl Future for Ack {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = lock(&self.0.state);
         if state.pending > 0 {
-            state.waiter.register(cx);
+            let displaced = state.waiter.replace(cx);
+            drop(state);
+            drop(displaced);
             return Poll::Pending;
         }
         if state.report.cause().is_none() {

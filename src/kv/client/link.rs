@@ -43,15 +43,16 @@ pub(super) struct Link {
     work: Notify,
     /// For calls that wait at the server for a step, so that they leave the session a pipe.
     followers: Semaphore,
-    /// The number of the last step that has an outcome.
-    settled: watch::Sender<u64>,
+    /// The number of the last step whose outcome its ticket has been told.
+    reported: watch::Sender<u64>,
     /// The last step that was given up on, and why. The server may never see it.
     abandoned: watch::Sender<Option<(u64, Error)>>,
 }
 
 #[derive(Debug, Default)]
 struct Queue {
-    /// The steps after the last that is settled.
+    /// The number of the last step that has an outcome, and the steps after it.
+    settled: u64,
     steps: VecDeque<Pending>,
     connected: bool,
     closing: bool,
@@ -64,6 +65,20 @@ struct Pending {
     push: Option<Push>,
     ticket: Option<Arc<Ticket>>,
     sent: bool,
+}
+
+/// Steps that have left the queue, each with its outcome.
+///
+/// Reporting them wakes the application's tasks and drops its tensors, which may run any code of
+/// its own. So it is left until no lock is held.
+#[must_use]
+#[derive(Default)]
+pub(super) struct Settled {
+    steps: Vec<(Pending, Outcome)>,
+    /// The number of the last, if they were numbered.
+    last: Option<u64>,
+    /// Why they were given up on, if they were.
+    abandoned: Option<Error>,
 }
 
 impl Link {
@@ -85,7 +100,7 @@ impl Link {
             queue,
             work: Notify::new(),
             followers: Semaphore::new(MAX_FOLLOWERS),
-            settled: watch::Sender::new(0),
+            reported: watch::Sender::new(0),
             abandoned: watch::Sender::new(None),
         };
         let (stream, incarnation, _) =
@@ -95,14 +110,36 @@ impl Link {
         Ok((link.clone(), link.run(stream, patience)))
     }
 
-    /// Queues a step. Without a push, it only proves that the session is up.
-    pub(super) fn enqueue(&self, push: Option<Push>, ticket: Option<Arc<Ticket>>) {
+    /// Queues a step. Without a push, it only proves that the session is up. If the link is dead,
+    /// the step is returned, for the caller to [`report`](Self::report).
+    pub(super) fn enqueue(&self, push: Option<Push>, ticket: Option<Arc<Ticket>>) -> Settled {
+        let step = Pending { push, ticket, sent: false };
         let mut queue = lock(&self.queue);
-        queue.steps.push_back(Pending { push, ticket, sent: false });
         if let Some(error) = queue.dead.clone() {
-            self.give_up(&mut queue, &error, |_| true);
+            let steps = vec![(step, Outcome::NotApplied(self.blame(error)))];
+            return Settled { steps, ..Settled::default() };
         }
+        queue.steps.push_back(step);
+        drop(queue);
         self.work.notify_one();
+        Settled::default()
+    }
+
+    /// Tells the tickets of `settled` steps, and then those who wait for them. No lock may be held.
+    pub(super) fn report(&self, settled: Settled) {
+        for (step, outcome) in settled.steps {
+            // The tensors go first, so that whoever awaits the ticket finds them released.
+            drop(step.push);
+            if let Some(ticket) = step.ticket {
+                ticket.settle(self.id, outcome);
+            }
+        }
+        // Only the link's task settles numbered steps, so the numbers are reported in order.
+        let Some(last) = settled.last else { return };
+        self.reported.send_replace(last);
+        if let Some(error) = settled.abandoned {
+            self.abandoned.send_replace(Some((last, error)));
+        }
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -111,8 +148,9 @@ impl Link {
 
     /// Resolves once every step that is queued now has an outcome.
     pub(super) fn flush(&self) -> impl Future<Output = ()> + use<> {
-        let (last, mut settled) = (self.unsettled(), self.settled.subscribe());
-        async move { drop(settled.wait_for(|&settled| settled >= last).await) }
+        let last = lock(&self.queue).last_number();
+        let mut reported = self.reported.subscribe();
+        async move { drop(reported.wait_for(|&reported| reported >= last).await) }
     }
 
     /// Lets the task leave once the queue is empty.
@@ -181,11 +219,15 @@ impl Link {
     /// The number of the last step, or 0 if all are settled.
     fn unsettled(&self) -> u64 {
         let queue = lock(&self.queue);
-        if queue.steps.is_empty() { 0 } else { *self.settled.borrow() + queue.steps.len() as u64 }
+        if queue.steps.is_empty() { 0 } else { queue.last_number() }
+    }
+
+    fn settled(&self) -> u64 {
+        lock(&self.queue).settled
     }
 
     async fn run(self: Arc<Self>, stream: Stream, patience: Duration) {
-        let _ending = Ending(&self);
+        let _on_exit = FailRemainingSteps(&self);
         let mut stream = Some(stream);
         // How many streams in a row have broken with this many steps settled.
         let mut stuck = (0, 0);
@@ -198,7 +240,7 @@ impl Link {
                     }
                     Err(error) => {
                         tracing::debug!(server = self.id, %error, "reconnecting");
-                        let settled = *self.settled.borrow();
+                        let settled = self.settled();
                         stuck = (
                             if stuck.1 == settled && self.is_idle() == Some(false) {
                                 stuck.0 + 1
@@ -208,7 +250,7 @@ impl Link {
                             settled,
                         );
                         if stuck.0 == MAX_BREAKS {
-                            self.give_up(&mut lock(&self.queue), &error.into(), |_| true);
+                            self.give_up(&error.into(), |_| true);
                         }
                         sleep(Duration::from_millis(10 << stuck.0.min(MAX_BREAKS))).await;
                         Ok(())
@@ -231,26 +273,25 @@ impl Link {
                 return;
             }
             let opened = self.open(Some(self.incarnation), Instant::now() + patience).await;
-            let mut queue = lock(&self.queue);
+            let any_sent = lock(&self.queue).steps.iter().any(|step| step.sent);
             match opened {
-                Ok((opened, _, remembered))
-                    if remembered || !queue.steps.iter().any(|step| step.sent) =>
-                {
-                    (stream, queue.connected) = (Some(opened), true)
+                Ok((opened, _, remembered)) if remembered || !any_sent => {
+                    stream = Some(opened);
+                    lock(&self.queue).connected = true;
                 }
                 Ok(_) => {
                     // The new stream is dropped, so that the next one starts after these steps.
                     let error =
                         Error::new(ErrorKind::PeerLost, "the server had forgotten this client");
-                    self.give_up(&mut queue, &error, |step| step.sent);
+                    self.give_up(&error, |step| step.sent);
                 }
                 Err(error)
                     if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Unreachable) =>
                 {
-                    self.give_up(&mut queue, &error, |_| true);
+                    self.give_up(&error, |_| true);
                 }
                 Err(error) => {
-                    queue.dead = Some(error);
+                    lock(&self.queue).dead = Some(error);
                     return;
                 }
             }
@@ -269,12 +310,8 @@ impl Link {
         incarnation: Option<u64>,
         deadline: Instant,
     ) -> Result<(Stream, u64, bool)> {
-        let session = Session {
-            client: self.client,
-            rank: self.rank,
-            incarnation,
-            settled: *self.settled.borrow(),
-        };
+        let session =
+            Session { client: self.client, rank: self.rank, incarnation, settled: self.settled() };
         let mut last = None;
         loop {
             let greet = async {
@@ -320,7 +357,7 @@ impl Link {
     /// Sends steps and takes answers, until the link closes or the stream breaks.
     async fn drive(&self, (mut sender, mut receiver): Stream) -> Result<(), CallError<Error>> {
         let sending = async {
-            let mut number = *self.settled.borrow() + 1;
+            let mut number = self.settled() + 1;
             loop {
                 let Some(step) = self.step(number) else {
                     if self.is_idle().is_none() {
@@ -351,7 +388,7 @@ impl Link {
 
     fn step(&self, number: u64) -> Option<Step> {
         let mut queue = lock(&self.queue);
-        let settled = *self.settled.borrow();
+        let settled = queue.settled;
         let pending = queue.steps.get_mut(number.checked_sub(settled + 1)? as usize)?;
         pending.sent = true;
         Some(Step { number, settled, push: pending.push.clone() })
@@ -360,60 +397,80 @@ impl Link {
     /// Fails a push that the server's limits refuse. Its step still goes, to leave no gap.
     fn withdraw(&self, number: u64, error: &Error) -> bool {
         let mut queue = lock(&self.queue);
-        let index = number.saturating_sub(*self.settled.borrow() + 1) as usize;
-        let Some(pending) = queue.steps.get_mut(index) else { return false };
-        pending.ticket.take().inspect(|ticket| {
-            ticket.settle(self.id, Outcome::NotApplied(self.blame(error.clone())))
-        });
-        pending.push.take().is_some()
+        let index = number.saturating_sub(queue.settled + 1) as usize;
+        let Some(step) = queue.steps.get_mut(index).filter(|step| step.push.is_some()) else {
+            return false;
+        };
+        let withdrawn = Pending { push: step.push.take(), ticket: step.ticket.take(), sent: false };
+        drop(queue);
+        let steps = vec![(withdrawn, Outcome::NotApplied(self.blame(error.clone())))];
+        self.report(Settled { steps, ..Settled::default() });
+        true
     }
 
     fn settle(&self, answer: Answer) -> Result<()> {
         let mut queue = lock(&self.queue);
-        let next = *self.settled.borrow() + 1;
-        match answer {
+        let next = queue.settled + 1;
+        let error = match answer {
             Answer::Done { number, error }
                 if number == next && queue.steps.front().is_some_and(|step| step.sent) =>
             {
-                self.pop(
-                    &mut queue,
-                    error.map_or(Outcome::Applied, |error| Outcome::NotApplied(self.blame(error))),
-                );
-                if queue.closing {
-                    self.work.notify_one();
-                }
-                Ok(())
+                error
             }
-            other => Err(Error::protocol(format!("{other:?} is not the answer to step {next}"))),
+            other => {
+                return Err(Error::protocol(format!("{other:?} is not the answer to step {next}")));
+            }
+        };
+        let step = queue.pop().expect("there is a first step");
+        let closing = queue.closing;
+        drop(queue);
+        let outcome =
+            error.map_or(Outcome::Applied, |error| Outcome::NotApplied(self.blame(error)));
+        self.report(Settled { steps: vec![(step, outcome)], last: Some(next), abandoned: None });
+        if closing {
+            self.work.notify_one();
         }
+        Ok(())
     }
 
     /// Fails steps from the front for as long as they are `doomed`.
-    fn give_up(&self, queue: &mut Queue, error: &Error, doomed: impl Fn(&Pending) -> bool) {
-        while let Some(step) = queue.steps.front().filter(|step| doomed(step)) {
-            let error = self.blame(error.clone());
+    fn give_up(&self, error: &Error, doomed: impl Fn(&Pending) -> bool) {
+        let error = self.blame(error.clone());
+        let mut settled = Settled::default();
+        let mut queue = lock(&self.queue);
+        while queue.steps.front().is_some_and(&doomed)
+            && let Some(step) = queue.pop()
+        {
             let outcome = if step.sent { Outcome::Unknown } else { Outcome::NotApplied };
-            self.pop(queue, outcome(error.clone()));
-            self.abandoned.send_replace(Some((*self.settled.borrow(), error)));
+            settled.steps.push((step, outcome(error.clone())));
+            settled.last = Some(queue.settled);
         }
+        drop(queue);
+        self.report(Settled { abandoned: Some(error), ..settled });
+    }
+}
+
+impl Queue {
+    /// The number of the last step that was queued.
+    fn last_number(&self) -> u64 {
+        self.settled + self.steps.len() as u64
     }
 
-    fn pop(&self, queue: &mut Queue, outcome: Outcome) {
-        if let Some(ticket) = queue.steps.pop_front().and_then(|step| step.ticket) {
-            ticket.settle(self.id, outcome);
-        }
-        self.settled.send_modify(|settled| *settled += 1);
+    /// Removes the first step, and counts it as settled.
+    fn pop(&mut self) -> Option<Pending> {
+        let step = self.steps.pop_front()?;
+        self.settled += 1;
+        Some(step)
     }
 }
 
 /// However the task ends, no push is left waiting for it.
-struct Ending<'a>(&'a Link);
+struct FailRemainingSteps<'a>(&'a Link);
 
-impl Drop for Ending<'_> {
+impl Drop for FailRemainingSteps<'_> {
     fn drop(&mut self) {
-        let mut queue = lock(&self.0.queue);
         let closed = || Error::new(ErrorKind::Closed, "this KV client has been closed");
-        let error = queue.dead.get_or_insert_with(closed).clone();
-        self.0.give_up(&mut queue, &error, |_| true);
+        let error = lock(&self.0.queue).dead.get_or_insert_with(closed).clone();
+        self.0.give_up(&error, |_| true);
     }
 }

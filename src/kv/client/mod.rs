@@ -220,7 +220,7 @@ impl Client {
     async fn meet(&self, ranks: Option<BTreeSet<u32>>, timeout: Duration) -> Result<()> {
         let (link, began) = (self.link(0), Instant::now());
         if !link.is_connected() {
-            link.enqueue(None, None);
+            link.report(link.enqueue(None, None));
         }
         let settled = tokio::time::timeout(timeout, self.settle()).await;
         // A failure counts as seen only once this returns it.
@@ -260,9 +260,15 @@ impl Client {
         let mut count = lock(&self.inner.pushes);
         *count += 1;
         let ticket = ack::Ticket::new(*count, table, parts.len(), room, self.inner.unseen.clone());
-        parts
-            .into_iter()
-            .for_each(|(server, push)| self.link(server).enqueue(Some(push), Some(ticket.clone())));
+        let enqueue = |(server, push)| {
+            let link = self.link(server);
+            (link, link.enqueue(Some(push), Some(ticket.clone())))
+        };
+        let refused: Vec<_> = parts.into_iter().map(enqueue).collect();
+        drop(count);
+        for (link, settled) in refused {
+            link.report(settled);
+        }
         Ack(ticket)
     }
 
