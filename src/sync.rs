@@ -16,10 +16,19 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) struct Waiter(Option<Waker>);
 
 impl Waiter {
+    /// For a task of this crate, whose waker is the runtime's and does not change.
     pub(crate) fn register(&mut self, cx: &Context<'_>) {
-        if !self.0.as_ref().is_some_and(|waker| waker.will_wake(cx.waker())) {
-            self.0 = Some(cx.waker().clone());
+        drop(self.replace(cx));
+    }
+
+    /// For the application's tasks. Returns the waker that this one displaces, whose drop is the
+    /// application's code, to be dropped once the lock is released.
+    #[must_use]
+    pub(crate) fn replace(&mut self, cx: &Context<'_>) -> Option<Waker> {
+        if self.0.as_ref().is_some_and(|waker| waker.will_wake(cx.waker())) {
+            return None;
         }
+        self.0.replace(cx.waker().clone())
     }
 
     /// Takes the waker, to be woken once the lock is released.

@@ -318,8 +318,8 @@ fn a_layout_lays_tensors_end_to_end_without_padding() {
 #[test]
 fn a_stripe_that_overlaps_overruns_or_has_a_hole_is_refused() {
     let message = message_of(&[STRIPE + 100]);
-    let mut assembly = Assembly::new(message.descriptor(), 16, None).unwrap();
-    let mut last_stripe = |pieces: &[(u64, usize)]| {
+    let assembly = Assembly::new(message.descriptor(), 16, None).unwrap();
+    let last_stripe = |pieces: &[(u64, usize)]| {
         let mut reader = assembly.reader(1)?;
         pieces.iter().try_for_each(|&(at, len)| assembly.write(&mut reader, at, &vec![0; len]))?;
         assembly.end(reader)
@@ -337,7 +337,7 @@ fn a_stripe_that_overlaps_overruns_or_has_a_hole_is_refused() {
 
 #[test]
 fn a_stripe_has_at_most_2048_holes_at_once() {
-    let mut assembly = Assembly::new(message_of(&[STRIPE]).descriptor(), 16, None).unwrap();
+    let assembly = Assembly::new(message_of(&[STRIPE]).descriptor(), 16, None).unwrap();
     let mut reader = assembly.reader(0).unwrap();
     (1..=2048).for_each(|run| assembly.write(&mut reader, 2 * run, &[0]).unwrap());
     refused(assembly.write(&mut reader, 5000, &[0]), Protocol, "2048 holes");
@@ -346,7 +346,7 @@ fn a_stripe_has_at_most_2048_holes_at_once() {
 #[test]
 fn a_repeated_stripe_changes_nothing_and_counts_once() {
     let (message, bytes) = (message_of(&[STRIPE + 1]), pattern(STRIPE + 1));
-    let mut assembly = Assembly::new(message.descriptor(), 16, None).unwrap();
+    let assembly = Assembly::new(message.descriptor(), 16, None).unwrap();
     for (index, stripe) in [(1, &bytes[STRIPE..]), (1, &[0xff]), (0, &bytes[..STRIPE])] {
         assert!(!assembly.is_complete());
         let mut reader = assembly.reader(index).unwrap();

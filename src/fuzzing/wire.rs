@@ -61,7 +61,7 @@ pub(super) fn reassembly(data: &[u8]) {
         // Stale bytes must never show.
         let mut buffers = descriptor.allocate().unwrap();
         buffers.iter_mut().for_each(|buffer| buffer.as_bytes_mut().unwrap().fill(0xff));
-        let mut assembly = Assembly::new(descriptor, shift, Some(buffers)).unwrap();
+        let assembly = Assembly::new(descriptor, shift, Some(buffers)).unwrap();
         let mut ended = vec![false; layout.stripes() as usize];
 
         for _ in 0..input.int_in_range(0..=8)? {

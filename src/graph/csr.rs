@@ -6,7 +6,7 @@ use super::{
     edge_list::EdgeList,
     ids::{Ids, check_within},
 };
-use crate::{Error, ErrorKind, Result, Tensor, shm::available_memory};
+use crate::{Error, ErrorKind, Result, Tensor, tensor::available_memory};
 
 /// An immutable directed graph, as a CSR of in-edges. Clones share its arrays.
 ///

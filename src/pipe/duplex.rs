@@ -10,7 +10,7 @@ use super::{
     session::{NewPipe, Peer, Watch},
     stats::Stats,
 };
-use crate::{Message, Result};
+use crate::{Message, Result, TensorMut};
 
 /// An ordered, two-way channel of [`Message`]s, each of which arrives whole and once.
 ///
@@ -54,6 +54,10 @@ impl Pipe {
 
     /// Waits for the next message. `None` means that the peer finished cleanly.
     ///
+    /// A message that needs more memory than this host has free is refused before any is
+    /// allocated. Both ends get [`OutOfMemory`](crate::ErrorKind::OutOfMemory), the sender from its
+    /// next `flush` or `close`, and the pipe goes on.
+    ///
     /// # Cancel safety
     ///
     /// Dropping the future loses nothing. A large message keeps arriving for the next call.
@@ -61,11 +65,58 @@ impl Pipe {
         self.recv.recv().await
     }
 
+    /// Queues `buffers` for a coming message to land in: one for each of its tensors, in order, of
+    /// the same dtype and shape. Each call serves one message, the first that has no buffers yet.
+    ///
+    /// [`recv`](Self::recv) returns the message, whose tensors are those buffers, and
+    /// [`Tensor::try_into_mut`](crate::Tensor::try_into_mut) makes them ready to be posted again.
+    /// [`TensorMut::from_owner`] makes a buffer of any memory.
+    ///
+    /// Posting never slows the sender. A message that begins to arrive before its buffers are
+    /// posted is copied into them, as is one of at most 64 KiB, and
+    /// [`Stats::messages_copied`] counts those. Keep a few sets posted, and post another at once
+    /// for each message received.
+    ///
+    /// If a message does not fit its buffers, `recv` fails with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), and the message stays next in line until
+    /// the buffers are taken back with [`unpost`](Self::unpost).
+    ///
+    /// ```
+    /// # async fn train(pipe: &mut tensorduct::Pipe) -> tensorduct::Result<()> {
+    /// use tensorduct::{DType, TensorMut};
+    ///
+    /// for _ in 0..4 {
+    ///     pipe.post(vec![TensorMut::zeros(DType::F32, &[1024, 1024])?]);
+    /// }
+    /// while let Some(message) = pipe.recv().await? {
+    ///     println!("{}", message.tensor("grad")?.as_slice::<f32>()?[0]);
+    ///     let buffers = message.into_tensors().map(|(_, tensor)| tensor.try_into_mut());
+    ///     pipe.post(buffers.collect::<Result<_, _>>().expect("no clone was kept"));
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn post(&mut self, buffers: Vec<TensorMut>) {
+        self.recv.post(buffers);
+    }
+
+    /// How many [posted](Self::post) sets of buffers the pipe still holds.
+    pub fn posted(&self) -> usize {
+        self.recv.posted()
+    }
+
+    /// Takes back, in order, each [posted](Self::post) set of buffers that no message has been
+    /// matched with. A set whose message has been announced stays, for `recv` to return. If that
+    /// message never becomes whole, its buffers are dropped with the pipe.
+    pub fn unpost(&mut self) -> Vec<Vec<TensorMut>> {
+        self.recv.unpost()
+    }
+
     /// Waits for the next message's descriptor, so that the caller can choose its buffers or
     /// refuse it. `None` means that the peer finished cleanly.
     ///
     /// From then until the next [`recv`](Self::recv), the peer holds back each message over
-    /// 64 KiB until it is accepted, which costs a round trip and saves a copy.
+    /// 64 KiB until it is accepted, which costs a round trip and saves a copy. A reader that knows
+    /// what is coming saves both with [`post`](Self::post).
     ///
     /// # Cancel safety
     ///

@@ -38,7 +38,7 @@ impl<'a> Offer<'a> {
         &self.descriptor
     }
 
-    /// Receives the message into new memory.
+    /// Receives the message into new memory, or into the buffers that were posted for it.
     ///
     /// # Cancel safety
     ///
@@ -51,13 +51,14 @@ impl<'a> Offer<'a> {
     /// Receives the message into `buffers`, one for each tensor, of its dtype and shape. The
     /// message's tensors are those buffers, and [`Tensor::try_into_mut`](crate::Tensor::try_into_mut)
     /// gives them back for the next one. If they do not match, the message stays next in line.
+    /// Any buffers that were [posted](crate::Pipe::post) for this message and fit it are dropped.
     ///
     /// # Cancel safety
     ///
     /// Once polled, the pipe owns the buffers, and the next receive returns the message in them.
     pub async fn accept_into(self, buffers: Vec<TensorMut>) -> Result<Message> {
         self.descriptor.check_buffers(&buffers)?;
-        drop(self.pipe.change(|pipe, _| pipe.set_target(buffers)));
+        drop(self.pipe.change(|pipe, _| pipe.post_first(buffers)));
         self.accept().await
     }
 

@@ -13,11 +13,11 @@ use futures::Stream;
 use super::{
     connect::Node,
     offer::Offer,
-    proto::Head,
+    proto::Incoming,
     session::{Peer, PipeRef, Watch},
     stats::Stats,
 };
-use crate::{Message, Result};
+use crate::{Message, Result, TensorMut};
 
 /// The receiving direction of a [`Pipe`](crate::Pipe).
 ///
@@ -51,8 +51,23 @@ impl RecvHalf {
     /// Dropping the future, or the offer, leaves the message next in line.
     pub async fn recv_offer(&mut self) -> Result<Option<Offer<'_>>> {
         self.pipe.change(|pipe, _| pipe.set_ask_first(true));
-        let descriptor = poll_fn(|cx| self.poll_head(cx, |head| head.descriptor.clone())).await?;
-        Ok(descriptor.map(|descriptor| Offer::new(&self.pipe, descriptor)))
+        let descriptor = poll_fn(|cx| self.poll_head(cx, Incoming::share_descriptor)).await?;
+        Ok(descriptor.map(|descriptor| Offer::new(&self.pipe, descriptor.to_descriptor())))
+    }
+
+    /// See [`Pipe::post`](crate::Pipe::post).
+    pub fn post(&mut self, buffers: Vec<TensorMut>) {
+        self.pipe.change(|pipe, _| pipe.post(buffers));
+    }
+
+    /// See [`Pipe::posted`](crate::Pipe::posted).
+    pub fn posted(&self) -> usize {
+        self.pipe.change(|pipe, _| pipe.posted())
+    }
+
+    /// See [`Pipe::unpost`](crate::Pipe::unpost).
+    pub fn unpost(&mut self) -> Vec<Vec<TensorMut>> {
+        self.pipe.change(|pipe, _| pipe.unpost()).into()
     }
 
     /// Who is at the other end.
@@ -70,7 +85,7 @@ impl RecvHalf {
     pub(crate) fn poll_head<T>(
         &mut self,
         cx: &mut Context<'_>,
-        look: impl FnOnce(Head<'_>) -> T,
+        look: impl FnOnce(&mut Incoming) -> T,
     ) -> Poll<Result<Option<T>>> {
         self.pipe.poll_head(cx, look)
     }

@@ -47,11 +47,10 @@ impl SendHalf {
     ///
     /// If the future is dropped before it is done, none of the message is sent.
     pub async fn send(&mut self, message: Message) -> Result<()> {
-        self.pipe.check_limits(&message)?;
-        let mut slot = Some(message);
+        let mut slot = Some(self.pipe.prepare(message)?);
         poll_fn(|cx| {
             self.pipe.poll(cx, |pipe, connection, cx| {
-                ready!(pipe.poll_ready(cx))?;
+                ready!(pipe.poll_ready(cx, connection))?;
                 Poll::Ready(pipe.commit(&mut slot, connection))
             })
         })
@@ -102,7 +101,8 @@ impl SendHalf {
     }
 
     fn poll_delivered(&self, cx: &Context<'_>, with_end: bool) -> Poll<Result<()>> {
-        let delivered = self.pipe.change(|pipe, _| pipe.poll_delivered(cx, with_end));
+        let delivered =
+            self.pipe.change(|pipe, connection| pipe.poll_delivered(cx, with_end, connection));
         delivered.map_err(|error| self.pipe.name_peer(error))
     }
 }
@@ -111,12 +111,11 @@ impl Sink<Message> for SendHalf {
     type Error = Error;
 
     fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.pipe.poll(cx, |pipe, _, cx| pipe.poll_ready(cx))
+        self.pipe.poll(cx, |pipe, connection, cx| pipe.poll_ready(cx, connection))
     }
 
     fn start_send(self: Pin<&mut Self>, message: Message) -> Result<()> {
-        self.pipe.check_limits(&message)?;
-        let mut slot = Some(message);
+        let mut slot = Some(self.pipe.prepare(message)?);
         let committed = self.pipe.change(|pipe, connection| pipe.commit(&mut slot, connection));
         committed.map_err(|error| self.pipe.name_peer(error))
     }

@@ -12,15 +12,17 @@ use crate::transport::PathStats;
 pub struct Stats {
     delivered: u64,
     received: u64,
+    copied: u64,
     path: PathStats,
     lanes: usize,
 }
 
 impl Stats {
     pub(super) fn of(pipe: &PipeRef) -> Self {
-        let (delivered, received) = pipe.change(|pipe, _| (pipe.delivered(), pipe.received()));
+        let (delivered, received, copied) =
+            pipe.change(|pipe, _| (pipe.delivered(), pipe.received(), pipe.copied()));
         let (path, lanes) = pipe.total_path();
-        Self { delivered, received, path, lanes }
+        Self { delivered, received, copied, path, lanes }
     }
 
     /// How many of this pipe's messages the peer is known to have taken or refused.
@@ -31,6 +33,12 @@ impl Stats {
     /// How many messages this end of the pipe has taken or refused.
     pub fn messages_received(&self) -> u64 {
         self.received
+    }
+
+    /// How many received messages had to be copied into the caller's buffers, instead of landing
+    /// in them. [`Pipe::post`](crate::Pipe::post) says when that happens.
+    pub fn messages_copied(&self) -> u64 {
+        self.copied
     }
 
     /// How many connections carry the pipe now. See [`Config::lanes`](crate::Config::lanes).

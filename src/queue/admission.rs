@@ -136,7 +136,7 @@ impl Door {
         let malformed = || Error::protocol("the first message must claim a rank");
         let first = async {
             // A claim has no tensors, so nothing is granted for one that does.
-            match poll_fn(|cx| recv.poll_head(cx, |head| head.descriptor.byte_len())).await? {
+            match poll_fn(|cx| recv.poll_head(cx, |head| head.descriptor().byte_len())).await? {
                 Some(0) => recv.recv().await?.ok_or_else(malformed),
                 _ => Err(malformed()),
             }

@@ -229,7 +229,7 @@ impl Receiver {
         let (room, units) = (self.room.clone(), self.units);
         lock(&self.turns).push(Box::pin(async move {
             let large = poll_fn(|cx| {
-                half.poll_head(cx, |head| head.asked.then(|| head.descriptor.byte_len()))
+                half.poll_head(cx, |head| head.is_asking().then(|| head.descriptor().byte_len()))
             });
             let _permit = match large.await {
                 Ok(Some(Some(bytes))) => {

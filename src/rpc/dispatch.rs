@@ -97,7 +97,7 @@ impl Dispatcher {
     async fn admit(&self, recv: &mut RecvHalf, span: &Span) -> Result<(Ticket, [Share; 2])> {
         let head = poll_fn(|cx| {
             recv.poll_head(cx, |head| {
-                (head.descriptor.metadata().clone(), head.descriptor.memory())
+                (head.descriptor().metadata().clone(), head.descriptor().memory())
             })
         });
         let silent =

@@ -60,7 +60,7 @@ impl<T: Payload> Inputs<T> {
         ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
         if !self.arriving {
             self.share = None;
-            let size = ready!(self.half.poll_head(cx, |head| head.descriptor.memory()))?;
+            let size = ready!(self.half.poll_head(cx, |head| head.descriptor().memory()))?;
             self.share = Some(self.bytes.take(size.unwrap_or(0))?);
             self.arriving = true;
         }

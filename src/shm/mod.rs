@@ -10,12 +10,10 @@ compile_error!(
 
 mod channel;
 mod mapping;
-mod memory;
 mod sealed;
 mod segment;
 mod tensor;
 
 pub(crate) use channel::{Channel, Door};
-pub(crate) use memory::available_memory;
 pub(crate) use sealed::Sealed;
 pub use tensor::SharedTensor;

@@ -15,7 +15,7 @@ use rustix::{
     process::{Resource, getrlimit},
 };
 
-use super::available_memory;
+use crate::tensor::available_memory;
 use crate::{Error, ErrorKind, Result, TensorSpec};
 
 /// Memory is reserved in steps, so that a signal undoes only one of them and so that others who

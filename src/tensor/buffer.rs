@@ -3,7 +3,7 @@
 use bytemuck::allocation::{cast_vec, try_zeroed_vec};
 use bytes::BytesMut;
 
-use super::{Element, maps::Map};
+use super::{Element, foreign::Foreign, maps::Map};
 use crate::{Error, ErrorKind, Result};
 
 /// One huge page on x86-64 and on AArch64 with 4 KiB pages. A smaller map cannot use one.
@@ -20,6 +20,7 @@ pub(super) enum Buffer {
     U64(Vec<u64>),
     Bytes(BytesMut),
     Map(Map),
+    Foreign(Foreign),
 }
 
 impl Buffer {
@@ -50,6 +51,7 @@ impl Buffer {
             Self::U64(words) => bytemuck::cast_slice(words),
             Self::Bytes(bytes) => bytes,
             Self::Map(map) => map.bytes(),
+            Self::Foreign(foreign) => foreign.bytes(),
         }
     }
 
@@ -61,6 +63,7 @@ impl Buffer {
             Self::U64(words) => bytemuck::cast_slice_mut(words),
             Self::Bytes(bytes) => bytes,
             Self::Map(map) => map.bytes_mut(),
+            Self::Foreign(foreign) => foreign.bytes_mut(),
         }
     }
 }

@@ -111,3 +111,8 @@ fn check<T: Element>(dtype: DType, bytes: &[u8]) -> Result<()> {
 fn cast_failed<T: Element>(error: checked::CheckedCastError) -> Error {
     Error::invalid(format!("cannot view the tensor's bytes as {}: {error}", T::DTYPE))
 }
+
+/// Whether `bytes` start where an element of `dtype` may.
+pub(super) fn is_aligned(bytes: &[u8], dtype: DType) -> bool {
+    bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(dtype.size())
+}

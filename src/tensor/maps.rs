@@ -71,15 +71,28 @@ impl Map {
 impl Drop for Map {
     fn drop(&mut self) {
         let mut spare = lock(&SPARE);
-        if !spare.sweeping {
-            let sweeper =
-                thread::Builder::new().name("tensorduct-free".into()).stack_size(64 << 10);
-            spare.sweeping = sweeper.spawn(sweep).is_ok();
+        if spare.maps.len() >= MOST_KEPT {
+            return;
         }
-        if spare.sweeping && spare.maps.len() < MOST_KEPT {
-            spare.maps.extend(self.0.take().map(|map| (map, Instant::now())));
+        spare.maps.extend(self.0.take().map(|map| (map, Instant::now())));
+        let was_sweeping = std::mem::replace(&mut spare.sweeping, true);
+        drop(spare);
+        if was_sweeping {
+            return;
+        }
+        let sweeper = thread::Builder::new().name("tensorduct-free".into()).stack_size(64 << 10);
+        if sweeper.spawn(sweep).is_err() {
+            // Nothing would ever free the maps, so they go now, once the lock is released.
+            let none = Spare { maps: Vec::new(), sweeping: false };
+            let kept = std::mem::replace(&mut *lock(&SPARE), none);
+            drop(kept);
         }
     }
+}
+
+/// The size of all the maps that are kept.
+pub(super) fn spare_bytes() -> u64 {
+    lock(&SPARE).maps.iter().map(|(map, _)| map.len() as u64).sum()
 }
 
 /// Frees maps as they expire, and ends when none is left.

@@ -6,13 +6,17 @@ compile_error!(
 );
 
 mod array;
+mod available;
 mod buffer;
 mod dtype;
 mod element;
 mod encoding;
+mod foreign;
+mod loan;
 mod maps;
 mod mutable;
 mod released;
+mod reservation;
 #[cfg(feature = "shm")]
 mod rows;
 #[cfg(feature = "safetensors")]
@@ -21,10 +25,14 @@ mod shared;
 mod spec;
 mod storage;
 
+#[cfg(feature = "shm")]
+pub(crate) use available::available_memory;
 pub use dtype::DType;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use encoding::Encoding;
+pub(crate) use loan::{LentBytes, Loan};
 pub use mutable::TensorMut;
 pub use released::Released;
+pub(crate) use reservation::Reservation;
 pub use shared::Tensor;
 pub use spec::TensorSpec;

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
-use super::{DType, Element, Tensor, TensorSpec, buffer::Buffer, element, storage::Storage};
-use crate::Result;
+use super::{
+    DType, Element, Tensor, TensorSpec, buffer::Buffer, element, foreign::Foreign, storage::Storage,
+};
+use crate::{Error, Result};
 
 /// A tensor with one owner, who can write to it and then [`freeze`](Self::freeze) it.
 ///
@@ -60,6 +62,37 @@ impl TensorMut {
         let spec = TensorSpec::new(T::DTYPE, shape)?;
         spec.check_len(elements.len())?;
         Ok(Self { spec, buffer: Buffer::from_vec(elements), offset: 0 })
+    }
+
+    /// Uses the memory of `owner`, such as a mapped file, pinned memory or another library's array.
+    ///
+    /// It never copies: memory that is not aligned for `dtype`, or is of another length than the
+    /// shape needs, is an error. `as_mut` is called once. The owner is dropped with the last tensor
+    /// that shares its memory, on any thread, but never under one of this crate's locks.
+    ///
+    /// ```
+    /// use tensorduct::{DType, TensorMut};
+    ///
+    /// let owner: Box<[u8]> = vec![0; 6].into();
+    /// let mut tensor = TensorMut::from_owner(DType::U8, &[2, 3], owner)?;
+    /// tensor.as_mut_slice::<u8>()?[4] = 7;
+    /// assert_eq!(tensor.freeze().as_slice::<u8>()?, [0, 0, 0, 0, 7, 0]);
+    /// # Ok::<(), tensorduct::Error>(())
+    /// ```
+    pub fn from_owner(
+        dtype: DType,
+        shape: &[usize],
+        owner: impl AsMut<[u8]> + Send + 'static,
+    ) -> Result<Self> {
+        let spec = TensorSpec::new(dtype, shape)?;
+        let memory = Foreign::new(owner);
+        spec.check_byte_len(memory.bytes().len())?;
+        if !element::is_aligned(memory.bytes(), dtype) {
+            let size = dtype.size();
+            let text = format!("the memory for {spec} is not aligned to {size} bytes; align it");
+            return Err(Error::invalid(text));
+        }
+        Ok(Self { spec, buffer: Buffer::Foreign(memory), offset: 0 })
     }
 
     /// The dtype and shape.

@@ -54,7 +54,7 @@ impl Tensor {
     pub(crate) fn from_spec(spec: TensorSpec, bytes: Bytes) -> Result<Self> {
         let dtype = spec.dtype();
         spec.check_byte_len(bytes.len())?;
-        if is_aligned(&bytes, dtype) {
+        if element::is_aligned(&bytes, dtype) {
             return Ok(Self::from_parts(spec, Storage::Foreign(bytes)));
         }
         let mut copy = TensorMut::zeroed(spec)?;
@@ -73,7 +73,7 @@ impl Tensor {
         let spec = TensorSpec::new(dtype, shape)?;
         let bytes = Bytes::from_owner(owner);
         spec.check_byte_len(bytes.len())?;
-        if !is_aligned(&bytes, dtype) {
+        if !element::is_aligned(&bytes, dtype) {
             return Err(Error::invalid(format!(
                 "the memory for {spec} is not aligned to {} bytes; align it, or let Tensor::from_bytes copy it",
                 dtype.size()
@@ -173,7 +173,7 @@ impl Tensor {
     /// Makes the memory writable again, without copying it.
     ///
     /// Gives the tensor back if anything else shares its memory, or if that is read-only: static,
-    /// or from [`from_owner`](Self::from_owner) or [`track`](Self::track).
+    /// or from [`Tensor::from_owner`] or [`track`](Self::track).
     pub fn try_into_mut(self) -> Result<TensorMut, Self> {
         match self.storage.try_into_buffer() {
             Ok((buffer, range)) => Ok(TensorMut::from_parts(self.spec, buffer, range.start)),
@@ -224,8 +224,4 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Tensor({})", self.spec)
     }
-}
-
-fn is_aligned(bytes: &[u8], dtype: DType) -> bool {
-    bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(dtype.size())
 }

@@ -1,22 +1,58 @@
 //! Joins stripes, which arrive in any order and in pieces of any order, into a message.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    ops::Range,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
-use super::{Descriptor, Layout, Message, layout::Piece};
-use crate::{Encoding, Error, Result, TensorMut};
+use smallvec::SmallVec;
+
+use super::{Descriptor, Layout, Message, ranges::Ranges};
+use crate::{
+    Encoding, Error, Result, TensorMut,
+    sync::lock,
+    tensor::{LentBytes, Loan, Reservation},
+};
 
 /// The buffers of a striped message, filled straight from the stripes' streams.
+///
+/// Each stripe owns its part of the buffers, so any number of threads write different stripes at
+/// once. Two streams may carry the same stripe, as when a lane stalls: they take turns, and each
+/// byte is written by whichever brings it first.
 ///
 /// The message is released only when every byte of every stripe has been written, so it never
 /// shows what a buffer held before.
 #[derive(Debug)]
 pub struct Assembly {
     layout: Layout,
-    buffers: Vec<TensorMut>,
-    done: Vec<bool>,
-    missing: u64,
-    /// By index, the stripes under way that must be whole to be decoded.
-    staged: BTreeMap<u64, Vec<u8>>,
+    /// By index. A stripe's entry is `None` once it has ended.
+    stripes: Box<[Mutex<Option<StripeMemory>>]>,
+    /// How many stripes have not given their memory back.
+    missing: AtomicU64,
+    /// One for each tensor. Only `finish` takes this lock.
+    loans: Mutex<Vec<Loan>>,
+    reservation: Reservation,
+}
+
+/// Where one stripe is written.
+#[derive(Debug, Default)]
+struct StripeMemory {
+    parts: SmallVec<[Part; 1]>,
+    written: Ranges,
+    /// The bytes of a stripe with a lossy encoding, which must be whole to be decoded.
+    staged: Vec<u8>,
+}
+
+/// The bytes of one tensor that lie in a stripe.
+#[derive(Debug)]
+struct Part {
+    /// Where they are in the stripe, as it travels.
+    place: Range<usize>,
+    encoding: Encoding,
+    memory: LentBytes,
 }
 
 /// How much of one stream of one stripe has arrived.
@@ -27,29 +63,44 @@ pub struct StripeReader {
     /// How many bytes travel, and whether they differ from those in memory.
     len: u64,
     encoded: bool,
-    /// Everything before this offset has arrived.
-    front: u64,
-    /// The start and end of each later run that has arrived.
-    runs: BTreeMap<u64, u64>,
+    arrived: Ranges,
 }
 
 impl Assembly {
-    /// Starts a message in `buffers`, one for each tensor, or in new memory.
+    /// Starts a message in `buffers`, one for each tensor, or in new memory. It fails with
+    /// `OutOfMemory`, before allocating, if the host has too little of that free.
     pub fn new(
         descriptor: &Descriptor,
         stripe_shift: u8,
         buffers: Option<Vec<TensorMut>>,
     ) -> Result<Self> {
         let layout = Layout::new(descriptor, stripe_shift)?;
-        let buffers = buffers.map_or_else(|| descriptor.allocate(), Ok)?;
+        let (reservation, buffers) = match buffers {
+            Some(buffers) => (Reservation::default(), buffers),
+            None => (Reservation::new(descriptor.byte_len())?, descriptor.allocate()?),
+        };
         descriptor.check_buffers(&buffers)?;
-        let missing = layout.stripes();
+
+        let (loans, mut unassigned): (Vec<_>, Vec<_>) = buffers.into_iter().map(Loan::new).unzip();
+        let mut stripes = Vec::with_capacity(layout.stripes() as usize);
+        for index in 0..layout.stripes() {
+            let mut stripe = StripeMemory::default();
+            let mut start = 0;
+            // Stripes and their pieces come in order, so each takes the front of what is left.
+            for piece in layout.pieces(layout.span(index)?) {
+                let place = start..start + piece.encoded_len();
+                start = place.end;
+                let memory = unassigned[piece.tensor].split_to(piece.range.len());
+                stripe.parts.push(Part { place, encoding: piece.encoding, memory });
+            }
+            stripes.push(Mutex::new(Some(stripe)));
+        }
         Ok(Self {
+            missing: AtomicU64::new(layout.stripes()),
             layout,
-            buffers,
-            done: vec![false; missing as usize],
-            missing,
-            staged: BTreeMap::new(),
+            stripes: stripes.into(),
+            loans: Mutex::new(loans),
+            reservation,
         })
     }
 
@@ -59,114 +110,116 @@ impl Assembly {
         let pieces = || self.layout.pieces(span.clone());
         let len = pieces().map(|piece| piece.encoded_len() as u64).sum();
         let encoded = pieces().any(|piece| piece.encoding != Encoding::Exact);
-        Ok(StripeReader { index, span, len, encoded, front: 0, runs: BTreeMap::new() })
+        Ok(StripeReader { index, span, len, encoded, arrived: Ranges::default() })
     }
 
-    /// Writes `bytes`, found `offset` bytes into the stripe. A finished stripe is not changed.
-    pub fn write(
-        &mut self,
-        reader: &mut StripeReader,
-        offset: u64,
-        mut bytes: &[u8],
-    ) -> Result<()> {
-        let wanted = !self.is_done(reader)?;
-        reader.record(offset, bytes.len() as u64)?;
-        if wanted && reader.encoded {
-            let stage = self.staged.entry(reader.index).or_default();
-            stage.resize(reader.len as usize, 0);
-            stage[offset as usize..][..bytes.len()].copy_from_slice(bytes);
-        } else if wanted {
-            let start = reader.span.start + offset;
-            for Piece { tensor, range, .. } in self.layout.pieces(start..start + bytes.len() as u64)
-            {
-                let (piece, rest) = bytes.split_at(range.len());
-                self.buffers[tensor].as_bytes_mut()?[range].copy_from_slice(piece);
-                bytes = rest;
+    /// Writes those of `bytes`, found `offset` bytes into the stripe, that no stream has written.
+    pub fn write(&self, reader: &mut StripeReader, offset: u64, bytes: &[u8]) -> Result<()> {
+        let stripe = self.stripe_of(reader)?;
+        let range = reader.record(offset, bytes.len() as u64)?;
+        let mut stripe = lock(stripe);
+        let Some(stripe) = stripe.as_mut() else { return Ok(()) };
+        while let Some(new) = stripe.written.first_missing(range.clone()) {
+            let start = new.start as usize;
+            let bytes = &bytes[(new.start - offset) as usize..(new.end - offset) as usize];
+            if reader.encoded {
+                stripe.staged.resize(reader.len as usize, 0);
+                stripe.staged[start..][..bytes.len()].copy_from_slice(bytes);
+            } else {
+                stripe.copy(start, bytes);
             }
+            stripe.written.insert(new);
         }
         Ok(())
     }
 
-    /// Ends a stripe's stream, which must have had no holes.
-    pub fn end(&mut self, reader: StripeReader) -> Result<()> {
-        let StripeReader { index, front, len, .. } = reader;
+    /// Ends a stripe's stream, which must have had no holes. The first to end completes the stripe.
+    pub fn end(&self, reader: StripeReader) -> Result<()> {
+        let StripeReader { index, len, .. } = reader;
+        let front = reader.arrived.front();
         if front != len {
             let text = format!("stripe {index} of {len} bytes has a hole at {front}");
             return Err(Error::protocol(text));
         }
-        if !self.is_done(&reader)? {
-            if let Some(stage) = self.staged.remove(&index) {
-                self.decode(reader.span, &stage)?;
-            }
-            self.done[index as usize] = true;
-            self.missing -= 1;
+        let stripe = lock(self.stripe_of(&reader)?).take();
+        let Some(mut stripe) = stripe else { return Ok(()) };
+        if reader.encoded {
+            stripe.decode();
         }
+        // The memory goes back before the stripe is counted, so that `finish` can reclaim it.
+        drop(stripe);
+        self.reservation.note_written(reader.span.end - reader.span.start);
+        self.missing.fetch_sub(1, Ordering::AcqRel);
         Ok(())
     }
 
     /// Whether every stripe has ended.
     pub fn is_complete(&self) -> bool {
-        self.missing == 0
+        self.missing.load(Ordering::Acquire) == 0
     }
 
-    /// The message, given the descriptor that this assembly began with.
-    pub fn finish(self, descriptor: Descriptor) -> Result<Message> {
-        if !self.is_complete() {
-            return Err(Error::protocol(format!("{} stripes are missing", self.missing)));
+    /// The message, given the descriptor that this assembly began with. It can be taken once.
+    pub fn finish(&self, descriptor: Descriptor) -> Result<Message> {
+        let missing = self.missing.load(Ordering::Acquire);
+        if missing > 0 {
+            return Err(Error::protocol(format!("{missing} stripes are missing")));
         }
-        descriptor.check_buffers(&self.buffers)?;
-        Ok(Message::from_buffers(descriptor, self.buffers))
+        let loans = std::mem::take(&mut *lock(&self.loans));
+        let reclaim = |loan: Loan| loan.reclaim().expect("every stripe has given its memory back");
+        let buffers: Vec<_> = loans.into_iter().map(reclaim).collect();
+        descriptor.check_buffers(&buffers)?;
+        Ok(Message::from_buffers(descriptor, buffers))
     }
 
-    fn decode(&mut self, span: Range<u64>, mut bytes: &[u8]) -> Result<()> {
-        for piece in self.layout.pieces(span) {
-            let encoded = bytes.split_off(..piece.encoded_len()).ok_or_else(stranger)?;
-            piece
-                .encoding
-                .decode(encoded, &mut self.buffers[piece.tensor].as_bytes_mut()?[piece.range]);
-        }
-        Ok(())
-    }
-
-    fn is_done(&self, reader: &StripeReader) -> Result<bool> {
+    fn stripe_of(&self, reader: &StripeReader) -> Result<&Mutex<Option<StripeMemory>>> {
         match self.layout.span(reader.index) {
-            Ok(span) if span == reader.span => Ok(self.done[reader.index as usize]),
-            _ => Err(stranger()),
+            Ok(span) if span == reader.span => Ok(&self.stripes[reader.index as usize]),
+            _ => Err(Error::invalid("the stripe reader is of another message")),
         }
     }
 }
 
-fn stranger() -> Error {
-    Error::invalid("the stripe reader is of another message")
+impl StripeMemory {
+    /// Copies exact `bytes`, which begin `start` bytes into the stripe, to the parts they are in.
+    fn copy(&mut self, mut start: usize, mut bytes: &[u8]) {
+        let first = self.parts.partition_point(|part| part.place.end <= start);
+        for part in &mut self.parts[first..] {
+            let (here, rest) = bytes.split_at(bytes.len().min(part.place.end - start));
+            part.memory.bytes_mut()[start - part.place.start..][..here.len()].copy_from_slice(here);
+            if rest.is_empty() {
+                break;
+            }
+            start = part.place.end;
+            bytes = rest;
+        }
+    }
+
+    fn decode(&mut self) {
+        for part in &mut self.parts {
+            part.encoding.decode(&self.staged[part.place.clone()], part.memory.bytes_mut());
+        }
+    }
 }
 
 impl StripeReader {
-    /// More runs than losing every other packet of a whole stripe leaves.
-    const MAX_RUNS: usize = 2048;
+    /// More gaps than losing every other packet of a whole stripe leaves.
+    const MAX_GAPS: usize = 2048;
 
-    /// Notes that `len` bytes at `start` have arrived, for the first time.
-    fn record(&mut self, start: u64, len: u64) -> Result<()> {
-        let (index, size) = (self.index, self.len);
-        let broken = |how: String| Err(Error::protocol(format!("stripe {index} {how}")));
-        let Some(mut end) = start.checked_add(len).filter(|&end| end <= size) else {
-            return broken(format!("overruns its {size} bytes"));
+    /// Notes that `len` bytes at `start` have arrived, which must be for the first time.
+    fn record(&mut self, start: u64, len: u64) -> Result<Range<u64>> {
+        let broken = |how: String| Err(Error::protocol(format!("stripe {} {how}", self.index)));
+        let Some(end) = start.checked_add(len).filter(|&end| end <= self.len) else {
+            return broken(format!("overruns its {} bytes", self.len));
         };
-        if len == 0 {
-            return Ok(());
+        if len > 0 {
+            if self.arrived.first_missing(start..end) != Some(start..end) {
+                return broken(format!("overlaps itself at {start}"));
+            }
+            self.arrived.insert(start..end);
         }
-        let before = self.runs.range(..end).next_back().map(|(&from, &to)| from..to);
-        if start < self.front || before.as_ref().is_some_and(|run| run.end > start) {
-            return broken(format!("overlaps itself at {start}"));
+        if self.arrived.gaps() > Self::MAX_GAPS {
+            return broken(format!("has over {} holes", Self::MAX_GAPS));
         }
-        end = self.runs.remove(&end).unwrap_or(end);
-        if start == self.front {
-            self.front = end;
-        } else {
-            self.runs.insert(before.filter(|run| run.end == start).map_or(start, |r| r.start), end);
-        }
-        if self.runs.len() > Self::MAX_RUNS {
-            return broken(format!("has over {} holes", Self::MAX_RUNS));
-        }
-        Ok(())
+        Ok(start..end)
     }
 }

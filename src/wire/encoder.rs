@@ -1,8 +1,8 @@
 //! Turns markers and frames into chunks of a stream.
 
-use bytes::{Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 
-use super::{Frame, Layout, Marker, Message, frame::kind};
+use super::{Descriptor, Frame, Layout, Marker, Message, frame::kind};
 use crate::Result;
 
 /// Tensors up to this size are copied beside their descriptor. QUIC searches a stream's chunks
@@ -17,6 +17,26 @@ const CHUNK_BYTES: usize = 48 << 10;
 pub struct Encoder {
     chunks: Vec<Bytes>,
     tail: BytesMut,
+}
+
+/// The bytes of a large descriptor, made ahead so that appending it is quick. A small one is left
+/// for the encoder to write in place, which saves an allocation.
+#[derive(Debug, Default)]
+pub(crate) struct EncodedDescriptor(Option<Bytes>);
+
+impl EncodedDescriptor {
+    /// About a microsecond of copying.
+    const LARGE: usize = 16 << 10;
+
+    /// `descriptor` is valid.
+    pub(crate) fn if_large(descriptor: &Descriptor) -> Self {
+        if descriptor.encoded_len() < Self::LARGE {
+            return Self(None);
+        }
+        let mut bytes = BytesMut::with_capacity(descriptor.encoded_len());
+        descriptor.encode(&mut bytes);
+        Self(Some(bytes.freeze()))
+    }
 }
 
 impl Encoder {
@@ -37,7 +57,7 @@ impl Encoder {
             Frame::Inline(message) => {
                 message.0.descriptor.check_format()?;
                 message.0.descriptor.check_inline()?;
-                return self.inline(message);
+                return self.inline(message, &EncodedDescriptor::default());
             }
             Frame::Striped { descriptor, stripe_shift, .. } => {
                 descriptor.check_format()?;
@@ -50,16 +70,16 @@ impl Encoder {
     }
 
     /// Appends a message that is known to be valid and small.
-    pub(crate) fn inline(&mut self, message: &Message) -> Result<()> {
+    pub(crate) fn inline(&mut self, message: &Message, encoded: &EncodedDescriptor) -> Result<()> {
         let mut copied = 0;
         for tensor in &message.0.tensors {
             // Any failure comes here, before the stream is touched.
-            copied += Some(tensor.as_bytes()?.len()).filter(|&len| len <= COPY_BYTES).unwrap_or(0);
+            let len = tensor.as_bytes()?.len();
+            if len <= COPY_BYTES {
+                copied += len;
+            }
         }
-        self.framed(message.0.descriptor.encoded_len() + copied, |out| {
-            message.0.descriptor.encode(out);
-            kind::INLINE
-        });
+        self.descriptor_frame(kind::INLINE, &[], message.descriptor(), encoded, copied);
         for tensor in &message.0.tensors {
             if tensor.byte_len() <= COPY_BYTES {
                 self.tail.extend_from_slice(tensor.as_bytes()?);
@@ -71,19 +91,50 @@ impl Encoder {
         Ok(())
     }
 
-    /// Appends a valid frame that is not an inline message.
-    pub(crate) fn control(&mut self, frame: &Frame) {
-        self.framed(0, |out| frame.encode_body(out));
+    /// Appends a Striped frame, or an Ask, for a message that is known to be valid.
+    pub(crate) fn striped(
+        &mut self,
+        descriptor: &Descriptor,
+        encoded: &EncodedDescriptor,
+        stripe_shift: u8,
+        ask: bool,
+    ) {
+        let kind = if ask { kind::ASK } else { kind::STRIPED };
+        self.descriptor_frame(kind, &[stripe_shift], descriptor, encoded, 0);
     }
 
-    /// Puts a frame's head before what `body` writes, of about `len` bytes. It returns the kind.
-    fn framed(&mut self, len: usize, body: impl FnOnce(&mut BytesMut) -> u8) {
-        self.reserve(len);
+    /// Appends a valid frame that is not an inline message.
+    pub(crate) fn control(&mut self, frame: &Frame) {
+        self.reserve(0);
+        // The head is filled in once the body's length is known.
         let start = self.tail.len();
         self.tail.extend_from_slice(&[0; Frame::HEAD]);
-        self.tail[start] = body(&mut self.tail);
+        self.tail[start] = frame.encode_body(&mut self.tail);
         let len = (self.tail.len() - start - Frame::HEAD) as u32;
         self.tail[start + 1..start + Frame::HEAD].copy_from_slice(&len.to_le_bytes());
+    }
+
+    /// Appends a frame whose body is `prefix` and a descriptor, with room for `extra` bytes after.
+    fn descriptor_frame(
+        &mut self,
+        kind: u8,
+        prefix: &[u8],
+        descriptor: &Descriptor,
+        encoded: &EncodedDescriptor,
+        extra: usize,
+    ) {
+        let len = prefix.len() + descriptor.encoded_len();
+        self.reserve(if encoded.0.is_some() { 0 } else { len + extra });
+        self.tail.put_u8(kind);
+        self.tail.put_u32_le(len as u32);
+        self.tail.put_slice(prefix);
+        match &encoded.0 {
+            Some(bytes) => {
+                self.cut();
+                self.chunks.push(bytes.clone());
+            }
+            None => descriptor.encode(&mut self.tail),
+        }
     }
 
     /// Whether nothing waits to be drained.

@@ -47,8 +47,8 @@ pub enum Frame {
 
 pub(super) mod kind {
     pub(in crate::wire) const INLINE: u8 = 1;
-    pub(super) const STRIPED: u8 = 2;
-    pub(super) const ASK: u8 = 3;
+    pub(in crate::wire) const STRIPED: u8 = 2;
+    pub(in crate::wire) const ASK: u8 = 3;
     pub(super) const FINISH: u8 = 4;
     pub(super) const QUIT: u8 = 5;
     pub(super) const ABORT: u8 = 6;

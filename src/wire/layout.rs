@@ -30,15 +30,17 @@ impl Layout {
 
     /// The layout of `descriptor`'s tensors in stripes of `1 << stripe_shift` bytes.
     pub fn new(descriptor: &Descriptor, stripe_shift: u8) -> Result<Self> {
-        let tensors = descriptor.entries.iter().scan(0u64, |end, entry| {
-            let len = entry.spec.byte_len() as u64;
-            let encoding = if len == 0 { Encoding::Exact } else { entry.encoding };
-            let step = if encoding == Encoding::Exact { 1 } else { Encoding::BLOCK_BYTES as u64 };
-            let start = end.checked_next_multiple_of(step).unwrap_or(u64::MAX);
-            *end = start.saturating_add(len);
-            Some((start..*end, encoding))
-        });
-        Ok(Self { tensors: tensors.collect(), shift: Self::check_shift(stripe_shift)? })
+        Ok(Self { tensors: places(descriptor).collect(), shift: Self::check_shift(stripe_shift)? })
+    }
+
+    /// How many stripes the layout of `descriptor` would have, without allocating it.
+    pub(crate) fn count_stripes(descriptor: &Descriptor, stripe_shift: u8) -> u64 {
+        let total = if descriptor.is_lossy() {
+            places(descriptor).last().map_or(0, |(place, _)| place.end)
+        } else {
+            descriptor.byte_len()
+        };
+        total.div_ceil(1 << stripe_shift)
     }
 
     /// How many stripes there are.
@@ -96,6 +98,18 @@ impl Layout {
     fn total(&self) -> u64 {
         self.tensors.last().map_or(0, |(place, _)| place.end)
     }
+}
+
+/// The positions that each tensor takes, and how it travels.
+fn places(descriptor: &Descriptor) -> impl Iterator<Item = (Range<u64>, Encoding)> {
+    descriptor.entries.iter().scan(0u64, |end, entry| {
+        let len = entry.spec.byte_len() as u64;
+        let encoding = if len == 0 { Encoding::Exact } else { entry.encoding };
+        let step = if encoding == Encoding::Exact { 1 } else { Encoding::BLOCK_BYTES as u64 };
+        let start = end.checked_next_multiple_of(step).unwrap_or(u64::MAX);
+        *end = start.saturating_add(len);
+        Some((start..*end, encoding))
+    })
 }
 
 impl Piece {

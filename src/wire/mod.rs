@@ -33,10 +33,12 @@ mod greeting;
 mod layout;
 mod limits;
 mod message;
+mod ranges;
 mod stripe;
 
 pub use assembly::{Assembly, StripeReader};
 pub use decoder::Decoder;
+pub(crate) use encoder::EncodedDescriptor;
 pub use encoder::Encoder;
 pub use frame::{Frame, Reason};
 pub use greeting::{Hello, Marker};

@@ -51,8 +51,8 @@ pub fn run() -> Result<()> {
 /// The message that arrives, and the time spent at each end.
 fn carry(message: &Message) -> Result<(Message, [Duration; 2])> {
     let (descriptor, shift) = (message.descriptor(), *Layout::SHIFTS.end());
-    let (layout, mut assembly) =
-        (Layout::new(descriptor, shift)?, Assembly::new(descriptor, shift, None)?);
+    let layout = Layout::new(descriptor, shift)?;
+    let assembly = Assembly::new(descriptor, shift, None)?;
     let mut times = [Duration::ZERO; 2];
     for index in 0..layout.stripes() {
         let start = Instant::now();

@@ -55,7 +55,7 @@ struct Reservation(Arc<AtomicU64>, u64);
 
 impl Tables {
     pub(super) fn new(config: ServerConfig) -> Self {
-        let available = || crate::shm::available_memory().map(|bytes| bytes / 10 * 9);
+        let available = || crate::tensor::available_memory().map(|bytes| bytes / 10 * 9);
         let limit = config.memory_limit.or_else(available).unwrap_or(u64::MAX);
         Self {
             config,

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, error::TrySendError};
 
 use super::accept::{self, ServerSessions};
 use crate::{
@@ -35,8 +35,11 @@ const WITHDRAWN: &str = "the server has stopped listening";
 pub(in crate::pipe) struct Service {
     name: String,
     port: Arc<ListeningPort>,
-    pipes: mpsc::Receiver<NewPipe>,
+    pipes: mpsc::Receiver<Unaccepted>,
 }
+
+/// A pipe in a backlog. If it is dropped there, its client is told that the service has gone.
+struct Unaccepted(Option<NewPipe>);
 
 /// The ports of an endpoint.
 pub(super) struct ListeningPorts {
@@ -54,7 +57,7 @@ struct ListeningPort {
 
 #[derive(Default)]
 struct Services {
-    offered: HashMap<String, mpsc::Sender<NewPipe>>,
+    offered: HashMap<String, mpsc::Sender<Unaccepted>>,
     /// The last few that were here, whose clients may do well to try again.
     withdrawn: VecDeque<String>,
     /// Keeps the port open while it has a service.
@@ -64,7 +67,7 @@ struct Services {
 impl Service {
     /// The next pipe, or `None` once the endpoint has shut down.
     pub(in crate::pipe) async fn next_pipe(&mut self) -> Option<NewPipe> {
-        self.pipes.recv().await
+        self.pipes.recv().await?.0.take()
     }
 
     pub(in crate::pipe) fn name(&self) -> &str {
@@ -78,7 +81,14 @@ impl Service {
     /// Stops offering the service, and aborts the pipes that wait.
     pub(in crate::pipe) fn withdraw(&mut self) {
         self.port.withdraw(Some(&self.name));
-        while let Ok(pipe) = self.pipes.try_recv() {
+        self.pipes.close();
+        while self.pipes.try_recv().is_ok() {}
+    }
+}
+
+impl Drop for Unaccepted {
+    fn drop(&mut self) {
+        if let Some(pipe) = &self.0 {
             pipe.get().abort(Reason::new(ErrorKind::Closed, WITHDRAWN));
         }
     }
@@ -178,18 +188,16 @@ impl ListeningPort {
         if name == PING_SERVICE {
             return pipe.get().change(|pipe, _| pipe.finish());
         }
-        let services = lock(&self.services);
-        let (pipe, reason) = match services.offered.get(name) {
-            Some(listener) => match listener.try_send(pipe) {
-                Ok(()) => return,
-                Err(refused) => {
-                    let text = format!("{BACKLOG} pipes wait to be accepted");
-                    (refused.into_inner(), Reason::new(ErrorKind::Overloaded, &text))
-                }
-            },
-            None => (pipe, services.explain_absence(name)),
+        // Sending wakes the listener's task, so it comes after the lock is released.
+        let listener = lock(&self.services).find(name);
+        let reason = match listener.as_ref().map(mpsc::Sender::try_reserve) {
+            Ok(Ok(place)) => return place.send(Unaccepted(Some(pipe))),
+            Ok(Err(TrySendError::Full(()))) => {
+                Reason::new(ErrorKind::Overloaded, &format!("{BACKLOG} pipes wait to be accepted"))
+            }
+            Ok(Err(TrySendError::Closed(()))) => Reason::new(ErrorKind::Closed, WITHDRAWN),
+            Err(absence) => absence.clone(),
         };
-        drop(services);
         tracing::debug!(peer = %pipe.get().peer(), reason = reason.text(), "refused a pipe");
         pipe.get().abort(reason);
     }
@@ -215,14 +223,17 @@ impl ListeningPort {
 }
 
 impl Services {
-    /// Why there is no service `name`.
-    fn explain_absence(&self, name: &str) -> Reason {
+    /// The backlog of the service `name`, or why there is none.
+    fn find(&self, name: &str) -> Result<mpsc::Sender<Unaccepted>, Reason> {
+        if let Some(backlog) = self.offered.get(name) {
+            return Ok(backlog.clone());
+        }
         if self.offered.is_empty() || self.withdrawn.iter().any(|withdrawn| withdrawn == name) {
-            return Reason::new(ErrorKind::Closed, WITHDRAWN);
+            return Err(Reason::new(ErrorKind::Closed, WITHDRAWN));
         }
         let mut offered: Vec<_> = self.offered.keys().collect();
         offered.sort_unstable();
         let text = format!("the server has no service {name:?}; it offers {offered:?}");
-        Reason::new(ErrorKind::NotFound, &text)
+        Err(Reason::new(ErrorKind::NotFound, &text))
     }
 }

@@ -180,7 +180,7 @@ impl FrameStreams {
                 }
             }
         }
-        table.end_batch();
+        table.retry_waiting_stripes();
     }
 
     /// Writes the pipes' frames, asks to be woken when there are more, and fetches any request.

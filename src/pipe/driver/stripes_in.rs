@@ -1,6 +1,9 @@
 //! Reads a connection's stripes straight into the messages that they belong to.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -8,11 +11,7 @@ use tokio::time::Instant;
 
 use crate::{
     Error, Result,
-    pipe::{
-        proto::{Destination, Landing},
-        session::Session,
-    },
-    sync::lock,
+    pipe::{proto::Destination, session::Session},
     transport::{Connection, Read, Stream},
     wire::{Assembly, StripeHeader, StripeReader},
 };
@@ -34,7 +33,8 @@ enum Receiving {
 
 struct Body {
     pipe: u64,
-    landing: Landing,
+    /// Gone once the message is no longer wanted.
+    assembly: Weak<Assembly>,
     reader: StripeReader,
     /// Whether only the header has been read.
     fresh: bool,
@@ -80,16 +80,12 @@ impl StripeReceiver {
         session: &Session,
         patience: Duration,
     ) -> Result<()> {
-        if self.waiting.is_empty() {
-            return Ok(());
-        }
-        let early = std::mem::take(&mut self.waiting);
-        let places: Vec<_> = session.with(|state| {
-            early.iter().map(|(_, header, _)| state.table.locate_stripe(header)).collect()
-        });
-        for ((stream, header, since), place) in early.into_iter().zip(places) {
-            let landing = match place {
-                Destination::Here(landing) => landing,
+        for (stream, header, since) in std::mem::take(&mut self.waiting) {
+            let assembly = match session.with(|state| state.table.locate_stripe(&header)) {
+                Destination::Here(assembly) => Ok(assembly),
+                Destination::Prepare(plan) => {
+                    plan.carry_out().inspect(|assembly| install(session, &header, assembly))
+                }
                 Destination::NotYetKnown if since.elapsed() > patience => {
                     return Err(Error::protocol(format!("no descriptor came for {header:?}")));
                 }
@@ -102,24 +98,23 @@ impl StripeReceiver {
                     continue;
                 }
             };
-            let reader = lock(&landing).as_ref().map(|assembly| assembly.reader(header.index));
-            match reader {
-                Some(Ok(reader)) => self.read_body(
-                    conn,
-                    session,
-                    stream,
-                    Body { pipe: header.pipe, landing, reader, fresh: true },
-                ),
-                Some(Err(error)) => {
+            let body = assembly.and_then(|assembly| {
+                let reader = assembly.reader(header.index)?;
+                let assembly = Arc::downgrade(&assembly);
+                Ok(Body { pipe: header.pipe, assembly, reader, fresh: true })
+            });
+            match body {
+                Ok(body) => self.read_body(conn, session, stream, body),
+                Err(error) => {
                     conn.stop(stream);
                     report(session, header.pipe, Err(error));
                 }
-                None => conn.stop(stream),
             }
         }
         Ok(())
     }
 
+    /// Writes what has arrived of a stripe to its place. It holds no lock but the stripe's own.
     fn read_body(
         &mut self,
         conn: &mut Connection,
@@ -127,27 +122,32 @@ impl StripeReceiver {
         stream: Stream,
         mut body: Body,
     ) {
-        let (pipe, landing) = (body.pipe, body.landing.clone());
-        let mut guard = lock(&landing);
-        let Some(assembly) = guard.as_mut() else { return conn.stop(stream) };
-        let whole = match fill(conn, stream, &mut body, assembly) {
+        let Some(assembly) = body.assembly.upgrade() else { return conn.stop(stream) };
+        let pipe = body.pipe;
+        let ended = match fill(conn, stream, &mut body, &assembly) {
             Ok(Read::Blocked) => {
                 self.streams.insert(stream, Receiving::Body(body));
                 return;
             }
-            Ok(Read::Finished) => assembly.end(body.reader).map(|()| assembly.is_complete()),
+            Ok(Read::Finished) => assembly.end(body.reader),
             Ok(Read::Reset) => Err(Error::protocol("the sender abandoned a stripe")),
             Err(error) => {
                 conn.stop(stream);
                 Err(error)
             }
         };
-        // The session's lock is never taken under a landing's.
-        drop(guard);
-        if !matches!(whole, Ok(false)) {
-            report(session, pipe, whole.map(drop));
+        if ended.is_err() || assembly.is_complete() {
+            report(session, pipe, ended);
         }
     }
+}
+
+/// Gives a message the memory that its first stripe has prepared.
+fn install(session: &Session, header: &StripeHeader, assembly: &Arc<Assembly>) {
+    session.with(|state| {
+        state.table.change(header.pipe, |pipe, _| pipe.install(header.message, assembly));
+        state.table.retry_waiting_stripes();
+    });
 }
 
 /// Tells a pipe that a message is whole, or that a stripe was bad.
@@ -165,14 +165,17 @@ fn fill(
     conn: &mut Connection,
     stream: Stream,
     body: &mut Body,
-    assembly: &mut Assembly,
+    assembly: &Assembly,
 ) -> Result<Read> {
     let first = std::mem::take(&mut body.fresh);
     let mut write = |offset: u64, chunk: Bytes| {
         assembly.write(&mut body.reader, offset.saturating_sub(StripeHeader::BYTES as u64), &chunk)
     };
-    match if first { conn.read(stream, true, &mut write)? } else { Read::Blocked } {
-        Read::Blocked => conn.read(stream, false, write),
-        end => Ok(end),
+    if first {
+        let read = conn.read(stream, true, &mut write)?;
+        if read != Read::Blocked {
+            return Ok(read);
+        }
     }
+    conn.read(stream, false, write)
 }

@@ -79,7 +79,7 @@ impl StripeSender {
         while self.write(conn) && self.backlog < low_water && self.unacknowledged < most {
             let Some(stripe) = session.with(|state| state.table.take_stripe()) else { return };
             let Stripe { header, source } = &stripe;
-            match source.layout.cut(&source.message, header.index) {
+            match source.cut(header.index) {
                 Ok(pieces) => {
                     let chunks = std::iter::once(header.encode()).chain(pieces).collect();
                     self.current = Some(Sending { stripe: Some(stripe), stream: None, chunks });

@@ -1,14 +1,12 @@
 //! The receiving direction of one pipe.
 //!
-//! ```text
-//!  Ask ─▶ Asked ─ the application wants it: Grant ─┐
-//!  Striped ────────────────────────────────────────┴─▶ Arriving ─┬─ taken ─▶ Receipt
-//!  Inline ─▶ Whole ──────────────────────────────────────────────┘
-//! ```
+//! Messages queue in the order of their frames. An inline one is whole at once, and a striped one
+//! when its stripes have landed. The reader takes them in order, and a receipt for each frees the
+//! sender's credit.
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex},
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -16,27 +14,27 @@ use super::{
     connection::ConnectionState,
     credit::Account,
     ending::{End, Ending, Failure, Loss, Origin},
+    incoming::{AssemblyPlan, Incoming, Memory, Taken, expects_no_stripe},
+    posted::Posted,
 };
 use crate::{
-    Descriptor, Error, Message, Result, TensorMut,
-    sync::{Waiter, lock},
+    Error, Result, TensorMut,
+    sync::Waiter,
     wire::{Assembly, Encoder, Frame, Reason},
 };
 
 /// A receipt waits for other traffic until it frees this much credit, or the queue is empty.
 const RECEIPT_BYTES: u64 = 256 << 10;
 
-/// Where the stripes of a message land. It is empty once the message is no longer wanted.
-pub(crate) type Landing = Arc<Mutex<Option<Assembly>>>;
-
 #[derive(Debug, Default)]
 pub(super) struct Inbound {
     /// The messages that have not been taken, each with the credit that it uses.
-    queue: VecDeque<(Body, u64)>,
-    /// The caller's buffers for the first message, if it is landing elsewhere.
-    target: Option<Vec<TensorMut>>,
-    /// How many messages were taken or refused.
+    queue: VecDeque<(Incoming, u64)>,
+    posted: Posted,
+    /// How many messages were taken or refused, and how many of those had to be copied into the
+    /// caller's buffers.
     taken: u64,
+    copied: u64,
     /// The count in the last receipt, and the credit freed since.
     reported: u64,
     freed: u64,
@@ -50,31 +48,25 @@ pub(super) struct Inbound {
     reader: Waiter,
 }
 
-#[derive(Debug)]
-enum Body {
-    Whole(Message),
-    Asked(Box<Descriptor>, u8),
-    Arriving(Box<Descriptor>, LandingOwner),
-}
-
-/// Frees a landing's memory even while streams still refer to it.
-#[derive(Debug)]
-struct LandingOwner(Landing);
-
 /// What to do with a stripe.
+#[derive(Debug)]
 pub(crate) enum Destination {
-    Here(Landing),
-    /// Its descriptor may still come.
+    Here(Arc<Assembly>),
+    /// It is its message's first. Carry out the plan, and `install` the result.
+    Prepare(AssemblyPlan),
+    /// Its descriptor may still come, or another task is preparing its message's memory.
     NotYetKnown,
     /// Its message was taken, refused or dropped.
     Gone,
 }
 
-/// The first message in the queue, which may be incomplete.
-pub(crate) struct Head<'a> {
-    pub(crate) descriptor: &'a Descriptor,
-    /// Whether it uses no memory until it is received.
-    pub(crate) asked: bool,
+/// What a reader finds at the front of the queue.
+#[derive(Debug)]
+pub(crate) enum Next {
+    Message(Taken),
+    /// The message with this number asks. Carry out the plan, and `install` the result or refuse.
+    NeedsMemory(u64, AssemblyPlan),
+    End,
 }
 
 impl Inbound {
@@ -82,12 +74,16 @@ impl Inbound {
     pub(super) fn on_frame(
         &mut self,
         frame: Frame,
+        out: &mut Encoder,
         connection: &mut ConnectionState,
     ) -> Result<()> {
         match self.ending {
             Ending::Open => {}
             // The sender had not heard of the failure yet.
-            Ending::Failed(_) => return Ok(()),
+            Ending::Failed(_) => {
+                connection.effects.discard(frame);
+                return Ok(());
+            }
             _ => return Err(Error::protocol("a frame follows the end of the pipe")),
         }
         connection.effects.wake(&mut self.reader);
@@ -99,18 +95,14 @@ impl Inbound {
         if !connection.receiving.covers(&self.account, cost) {
             return Err(Error::protocol(format!("a message of {cost} bytes overdraws its credit")));
         }
-        let body = match frame {
-            Frame::Inline(message) => Body::Whole(message),
+        let incoming = match frame {
+            Frame::Inline(message) => Incoming::Inline(message),
             Frame::Striped { ask: true, .. } if self.asked => {
                 return Err(Error::protocol("a second message asks before the first is granted"));
             }
-            Frame::Striped { descriptor, stripe_shift, ask: true } => {
-                self.asked = true;
-                Body::Asked(descriptor, stripe_shift)
-            }
-            Frame::Striped { descriptor, stripe_shift, ask: false } => {
-                let owner = LandingOwner::new(Assembly::new(&descriptor, stripe_shift, None)?);
-                Body::Arriving(descriptor, owner)
+            Frame::Striped { descriptor, stripe_shift, ask } => {
+                self.asked |= ask;
+                Incoming::striped(descriptor, stripe_shift, ask)
             }
             Frame::Quit(reason) => {
                 self.ending = Ending::Announced(End::Quit(reason));
@@ -122,18 +114,40 @@ impl Inbound {
             }
         };
         connection.receiving.charge(&mut self.account, cost);
-        self.queue.push_back((body, cost));
+        self.queue.push_back((incoming, cost));
+        self.match_posted(out);
         Ok(())
     }
 
     /// Where the stripes of message `number` go.
-    pub(super) fn destination(&self, number: u64) -> Result<Destination> {
-        let Some(index) = number.checked_sub(self.taken) else { return Ok(Destination::Gone) };
-        match usize::try_from(index).ok().and_then(|index| self.queue.get(index)) {
-            Some((Body::Arriving(_, owner), _)) => Ok(Destination::Here(owner.0.clone())),
-            Some(_) => Err(Error::protocol(format!("message {number} expects no stripe"))),
-            None if self.ending.is_open() => Ok(Destination::NotYetKnown),
-            None => Ok(Destination::Gone),
+    pub(super) fn destination(&mut self, number: u64) -> Result<Destination> {
+        let Some(index) = self.index_of(number) else { return Ok(Destination::Gone) };
+        let striped = match self.queue.get_mut(index) {
+            Some((Incoming::Striped(striped), _)) => striped,
+            Some(_) => return Err(expects_no_stripe(number)),
+            None if self.ending.is_open() => return Ok(Destination::NotYetKnown),
+            None => return Ok(Destination::Gone),
+        };
+        striped.check_expects_stripes(number)?;
+        Ok(match &striped.memory {
+            Memory::Assembling(assembly) => Destination::Here(assembly.clone()),
+            Memory::Unchosen => {
+                striped.memory = Memory::Preparing;
+                Destination::Prepare(striped.plan(self.posted.take_for_landing(index)))
+            }
+            Memory::Preparing | Memory::Asking => Destination::NotYetKnown,
+        })
+    }
+
+    /// Gives message `number` the memory that was planned for it, and grants it if it asks. Does
+    /// nothing if the message has gone meanwhile.
+    pub(super) fn install(&mut self, number: u64, assembly: &Arc<Assembly>, out: &mut Encoder) {
+        let Some(index) = self.index_of(number) else { return };
+        self.grant(index, out);
+        if let Some((Incoming::Striped(striped), _)) = self.queue.get_mut(index)
+            && matches!(striped.memory, Memory::Unchosen | Memory::Preparing)
+        {
+            striped.memory = Memory::Assembling(assembly.clone());
         }
     }
 
@@ -143,60 +157,68 @@ impl Inbound {
     }
 
     /// Waits for the next message's descriptor, or for the end.
-    pub(super) fn poll_head(&mut self, cx: &Context<'_>) -> Poll<Result<Option<Head<'_>>>> {
-        if let Some((body, _)) = self.queue.front() {
-            let asked = matches!(body, Body::Asked(..));
-            return Poll::Ready(Ok(Some(Head { descriptor: body.descriptor(), asked })));
-        }
-        match (self.end(), self.ending.failure()) {
-            (Some(end), _) => Poll::Ready(end.to_result().map(|()| None)),
-            (None, Some(failure)) => Poll::Ready(Err(failure.error.clone())),
-            (None, None) => {
-                self.reader.register(cx);
-                Poll::Pending
-            }
-        }
-    }
-
-    /// Waits for the whole of the next message, granting it if it asks.
-    pub(super) fn poll_take(
+    pub(super) fn poll_head(
         &mut self,
         cx: &Context<'_>,
-        out: &mut Encoder,
         connection: &mut ConnectionState,
-    ) -> Poll<Result<Option<Message>>> {
-        if ready!(self.poll_head(cx))?.is_none() {
-            return Poll::Ready(Ok(None));
+    ) -> Poll<Result<Option<&mut Incoming>>> {
+        if !self.queue.is_empty() {
+            return Poll::Ready(Ok(Some(&mut self.queue[0].0)));
         }
-        self.grant_first(out)?;
-        let assembly = match self.queue.front() {
-            Some((Body::Arriving(_, owner), _)) => owner.take_complete(),
-            _ => None,
-        };
-        if assembly.is_none() && !matches!(self.queue.front(), Some((Body::Whole(_), _))) {
-            if let Some(failure) = self.ending.failure() {
-                return Poll::Ready(Err(failure.error.clone()));
-            }
-            self.reader.register(cx);
-            return Poll::Pending;
+        match self.end() {
+            Some(end) => Poll::Ready(end.to_result().map(|()| None)),
+            None => self.wait(cx, connection),
         }
-        Poll::Ready(match (self.pop(connection), assembly) {
-            (Some(Body::Whole(message)), _) => Ok(Some(message)),
-            (Some(Body::Arriving(descriptor, _)), Some(assembly)) => {
-                assembly.finish(*descriptor).map(Some)
-            }
-            _ => unreachable!("the first message was just seen to be whole"),
-        })
     }
 
-    /// Names the buffers for the first message, which match it. Returns any earlier ones.
-    pub(super) fn set_target(&mut self, buffers: Vec<TensorMut>) -> Option<Vec<TensorMut>> {
-        self.target.replace(buffers)
+    /// Waits for the whole of the next message, or for the end.
+    pub(super) fn poll_next(
+        &mut self,
+        cx: &Context<'_>,
+        connection: &mut ConnectionState,
+    ) -> Poll<Result<Next>> {
+        if ready!(self.poll_head(cx, connection))?.is_none() {
+            return Poll::Ready(Ok(Next::End));
+        }
+        let (first, _) = &self.queue[0];
+        if let Some(misfit) = self.posted.first_misfit(first.descriptor()) {
+            let number = self.taken;
+            return Poll::Ready(Err(misfit.context(format!(
+                "message {number} does not fit the buffers posted for it, and waits for `unpost`"
+            ))));
+        }
+        if first.is_whole() {
+            let taken = self.pop(connection).expect("there is a first message");
+            self.copied += u64::from(taken.copy_into.is_some());
+            return Poll::Ready(Ok(Next::Message(taken)));
+        }
+        match first {
+            Incoming::Striped(striped) if first.is_asking() && !self.ending.has_failed() => {
+                Poll::Ready(Ok(Next::NeedsMemory(self.taken, striped.plan(None))))
+            }
+            _ => self.wait(cx, connection),
+        }
     }
 
-    /// The buffers that the message just taken must still be copied into.
-    pub(super) fn take_target(&mut self) -> Option<Vec<TensorMut>> {
-        self.target.take()
+    /// Adds buffers for the first message that has none.
+    pub(super) fn post(&mut self, buffers: Vec<TensorMut>, out: &mut Encoder) {
+        self.posted.push(buffers);
+        self.match_posted(out);
+    }
+
+    /// Gives the first message `buffers`, which fit it. Returns any that it had before.
+    pub(super) fn post_first(
+        &mut self,
+        buffers: Vec<TensorMut>,
+        out: &mut Encoder,
+    ) -> Option<Vec<TensorMut>> {
+        let replaced = self.posted.set_first(buffers);
+        self.match_posted(out);
+        replaced
+    }
+
+    pub(super) fn posted(&mut self) -> &mut Posted {
+        &mut self.posted
     }
 
     /// Declines the first message.
@@ -207,16 +229,18 @@ impl Inbound {
         connection: &mut ConnectionState,
     ) {
         let number = self.taken;
-        let Some(body) = self.pop(connection) else { return };
-        if matches!(body, Body::Asked(..)) {
+        let Some(refused) = self.pop(connection) else { return };
+        if refused.incoming.is_asking() {
             self.asked = false;
         }
-        connection.effects.discard((body, self.target.take()));
+        connection.effects.discard(refused);
         if !self.ending.has_failed() {
             // A refusal is a receipt too.
             out.control(&Frame::Refuse(number, reason));
             self.note_receipt();
         }
+        // Buffers that did not fit this message may fit the next.
+        self.match_posted(out);
     }
 
     /// Tells the sender if either wish has changed: a cap on its credit, which `None` leaves as it
@@ -261,7 +285,8 @@ impl Inbound {
             && !self.queue.is_empty()
         {
             failure.loss = Loss::Messages;
-            connection.effects.discard((std::mem::take(&mut self.queue), self.target.take()));
+            connection.effects.discard(std::mem::take(&mut self.queue));
+            self.posted.unmatch();
             connection.receiving.release_all(&mut self.account);
         }
     }
@@ -280,10 +305,10 @@ impl Inbound {
         if self.ending.has_failed() {
             return false;
         }
-        // While a whole message is next, the reader will soon take it, and one receipt can cover
+        // While an inline message is next, the reader will soon take it, and one receipt can cover
         // both. But small messages may be all that a small window lets through, so their receipts
         // cannot wait for more than half of the credit in use.
-        let more_to_take = matches!(self.queue.front(), Some((Body::Whole(_), _)));
+        let more_to_take = self.queue.front().is_some_and(|(first, _)| first.is_inline());
         let frees_enough = self.freed >= RECEIPT_BYTES.min(self.account.used());
         let receipt = self.taken > self.reported && (!more_to_take || frees_enough);
         receipt || (matches!(self.ending, Ending::Announced(_)) && self.queue.is_empty())
@@ -317,6 +342,11 @@ impl Inbound {
         self.taken
     }
 
+    /// How many messages were copied into the caller's buffers, having landed elsewhere.
+    pub(super) fn copied(&self) -> u64 {
+        self.copied
+    }
+
     /// What follows the last message, if that has arrived and no message was dropped.
     fn end(&self) -> Option<&End> {
         match &self.ending {
@@ -331,52 +361,48 @@ impl Inbound {
         self.freed = 0;
     }
 
-    /// If the first message asks, gives it memory and grants it. If there is no memory, it stays
-    /// as it was.
-    fn grant_first(&mut self, out: &mut Encoder) -> Result<()> {
-        if !self.ending.has_failed()
-            && let Some((body, _)) = self.queue.front_mut()
-            && let Body::Asked(descriptor, shift) = body
-        {
-            let owner = LandingOwner::new(Assembly::new(descriptor, *shift, self.target.take())?);
-            *body = Body::Arriving(std::mem::take(descriptor), owner);
-            self.asked = false;
-            out.control(&Frame::Grant(self.taken));
-        }
-        Ok(())
+    /// The place in the queue of message `number`, unless it has left the queue.
+    fn index_of(&self, number: u64) -> Option<usize> {
+        usize::try_from(number.checked_sub(self.taken)?).ok()
     }
 
-    fn pop(&mut self, connection: &mut ConnectionState) -> Option<Body> {
-        let (body, cost) = self.queue.pop_front()?;
+    /// Gives the error if this direction has failed, and otherwise has the reader woken at news.
+    fn wait<T>(&mut self, cx: &Context<'_>, connection: &mut ConnectionState) -> Poll<Result<T>> {
+        if let Some(failure) = self.ending.failure() {
+            return Poll::Ready(Err(failure.error.clone()));
+        }
+        connection.effects.register(&mut self.reader, cx);
+        Poll::Pending
+    }
+
+    /// Pairs posted buffers with messages. One that asks is granted as soon as it has buffers,
+    /// wherever it is in the queue, so the link does not idle while earlier ones are taken.
+    fn match_posted(&mut self, out: &mut Encoder) {
+        while let Some(index) = self.posted.next_to_match()
+            && let Some((incoming, _)) = self.queue.get(index)
+            && self.posted.try_match(incoming.descriptor())
+        {
+            self.grant(index, out);
+        }
+    }
+
+    /// Lets the message at `index` send its stripes, if it asks.
+    fn grant(&mut self, index: usize, out: &mut Encoder) {
+        if !self.ending.has_failed()
+            && let Some((Incoming::Striped(striped), _)) = self.queue.get_mut(index)
+            && matches!(striped.memory, Memory::Asking)
+        {
+            striped.memory = Memory::Unchosen;
+            self.asked = false;
+            out.control(&Frame::Grant(self.taken + index as u64));
+        }
+    }
+
+    fn pop(&mut self, connection: &mut ConnectionState) -> Option<Taken> {
+        let (incoming, cost) = self.queue.pop_front()?;
         connection.receiving.release(&mut self.account, cost);
         self.taken += 1;
         self.freed += cost;
-        Some(body)
-    }
-}
-
-impl Body {
-    fn descriptor(&self) -> &Descriptor {
-        match self {
-            Self::Whole(message) => message.descriptor(),
-            Self::Asked(descriptor, _) | Self::Arriving(descriptor, _) => descriptor,
-        }
-    }
-}
-
-impl LandingOwner {
-    fn new(assembly: Assembly) -> Self {
-        Self(Arc::new(Mutex::new(Some(assembly))))
-    }
-
-    fn take_complete(&self) -> Option<Assembly> {
-        lock(&self.0).take_if(|assembly| assembly.is_complete())
-    }
-}
-
-impl Drop for LandingOwner {
-    fn drop(&mut self) {
-        let assembly = lock(&self.0).take();
-        drop(assembly);
+        Some(Taken { incoming, copy_into: self.posted.pop() })
     }
 }

@@ -7,8 +7,8 @@
 //! ```text
 //!  PipeTable ─┬─ Schedule           which pipes have frames or stripes to send
 //!             ├─ ConnectionState    the credit that all pipes share, and the Effects
-//!             └─ PipeState, each ─┬─ Outbound ─ Ending
-//!                                 └─ Inbound ── Ending
+//!             └─ PipeState, each ─┬─ Outbound    each Outgoing message, and an Ending
+//!                                 └─ Inbound     each Incoming one, Posted buffers, and an Ending
 //! ```
 
 mod connection;
@@ -16,14 +16,19 @@ mod credit;
 mod effects;
 mod ending;
 mod inbound;
+mod incoming;
 mod outbound;
+mod outgoing;
 mod pipe;
+mod posted;
 mod schedule;
 mod table;
 
 pub(crate) use connection::ConnectionState;
 pub(crate) use effects::Effects;
-pub(crate) use inbound::{Destination, Head, Landing};
+pub(crate) use inbound::{Destination, Next};
+pub(crate) use incoming::{AssemblyPlan, Incoming};
+pub(crate) use outgoing::Outgoing;
 pub(crate) use pipe::PipeState;
 pub(crate) use schedule::Stripe;
 pub(crate) use table::PipeTable;

@@ -18,9 +18,10 @@ use super::{
     connection::ConnectionState,
     credit::Account,
     ending::{End, Ending, Failure, Loss, Origin},
+    outgoing::{Outgoing, Source},
 };
 use crate::{
-    Descriptor, Error, ErrorKind, Message, Result,
+    Descriptor, Error, ErrorKind, Result,
     sync::Waiter,
     wire::{Encoder, Frame, Layout, MAX_INLINE_BYTES, RESERVE},
 };
@@ -28,7 +29,7 @@ use crate::{
 #[derive(Debug, Default)]
 pub(super) struct Outbound {
     /// A committed message that waits for credit.
-    held: Option<Message>,
+    held: Option<Outgoing>,
     /// The cost of each message that was written and has no receipt, oldest first.
     unreceipted: VecDeque<u64>,
     /// How many messages the peer has taken or refused.
@@ -59,14 +60,7 @@ struct Upload {
     source: Arc<Source>,
     /// The index of the first stripe that no connection has taken.
     next: u64,
-}
-
-/// A message that stripes are cut from.
-#[derive(Debug)]
-pub(crate) struct Source {
-    pub(crate) number: u64,
-    pub(crate) message: Message,
-    pub(crate) layout: Layout,
+    stripes: u64,
 }
 
 /// What credit allows a message to do now.
@@ -80,12 +74,16 @@ enum Admission {
 
 impl Outbound {
     /// Resolves once `commit` may be called.
-    pub(super) fn poll_ready(&mut self, cx: &Context<'_>) -> Poll<Result<()>> {
+    pub(super) fn poll_ready(
+        &mut self,
+        cx: &Context<'_>,
+        connection: &mut ConnectionState,
+    ) -> Poll<Result<()>> {
         self.check_open()?;
         if self.held.is_none() && self.asking.is_none() {
             return Poll::Ready(Ok(()));
         }
-        self.sender.register(cx);
+        connection.effects.register(&mut self.sender, cx);
         Poll::Pending
     }
 
@@ -95,7 +93,7 @@ impl Outbound {
     /// caller drop it outside the lock.
     pub(super) fn commit(
         &mut self,
-        slot: &mut Option<Message>,
+        slot: &mut Option<Outgoing>,
         out: &mut Encoder,
         connection: &mut ConnectionState,
     ) -> Result<()> {
@@ -110,7 +108,12 @@ impl Outbound {
     }
 
     /// Resolves once every message is taken and, if `with_end`, the peer has confirmed the end.
-    pub(super) fn poll_delivered(&mut self, cx: &Context<'_>, with_end: bool) -> Poll<Result<()>> {
+    pub(super) fn poll_delivered(
+        &mut self,
+        cx: &Context<'_>,
+        with_end: bool,
+        connection: &mut ConnectionState,
+    ) -> Poll<Result<()>> {
         let result = match &self.ending {
             Ending::Confirmed(_) => Ok(()),
             Ending::Failed(failure) => match failure.loss {
@@ -120,7 +123,7 @@ impl Outbound {
             },
             _ if !with_end && self.all_are_taken() => Ok(()),
             _ => {
-                self.sender.register(cx);
+                connection.effects.register(&mut self.sender, cx);
                 return Poll::Pending;
             }
         };
@@ -130,11 +133,15 @@ impl Outbound {
 
     /// Resolves once this direction has failed.
     #[cfg(feature = "rpc")]
-    pub(super) fn poll_failed(&mut self, cx: &Context<'_>) -> Poll<()> {
+    pub(super) fn poll_failed(
+        &mut self,
+        cx: &Context<'_>,
+        connection: &mut ConnectionState,
+    ) -> Poll<()> {
         if self.ending.has_failed() {
             return Poll::Ready(());
         }
-        self.watcher.register(cx);
+        connection.effects.register(&mut self.watcher, cx);
         Poll::Pending
     }
 
@@ -166,6 +173,7 @@ impl Outbound {
             (Frame::Refuse(number, reason), _) if number >= self.receipted => {
                 self.on_receipt(number.saturating_add(1), connection)?;
                 let error = reason.to_error().context(format!("message {number} was refused"));
+                connection.effects.log("message refused", &error);
                 self.refusal.get_or_insert(error);
             }
             (Frame::Drained, Ending::Announced(end)) if self.unreceipted.is_empty() => {
@@ -248,7 +256,7 @@ impl Outbound {
         let upload = self.uploads.front_mut()?;
         let stripe = (upload.source.clone(), upload.next);
         upload.next += 1;
-        if upload.next == upload.source.layout.stripes() {
+        if upload.next == upload.stripes {
             self.uploads.pop_front();
         }
         Some(stripe)
@@ -325,12 +333,12 @@ impl Outbound {
     /// if stripes remain to be cut from it.
     fn try_send(
         &mut self,
-        slot: &mut Option<Message>,
+        slot: &mut Option<Outgoing>,
         out: &mut Encoder,
         connection: &mut ConnectionState,
     ) -> Result<bool> {
-        let Some(message) = slot else { return Ok(true) };
-        let descriptor = message.descriptor();
+        let Some(outgoing) = slot else { return Ok(true) };
+        let descriptor = outgoing.message.descriptor();
         let (ask, cost) = match self.admit(descriptor, connection) {
             Admission::Wait => return Ok(false),
             Admission::OnCredit => (false, descriptor.cost()),
@@ -338,23 +346,19 @@ impl Outbound {
         };
 
         if !ask && descriptor.byte_len() <= MAX_INLINE_BYTES && !descriptor.is_lossy() {
-            out.inline(message)?;
+            out.inline(&outgoing.message, &outgoing.descriptor)?;
         } else {
             let number = self.written();
             let stripe_shift = connection.stripe_shift;
-            let layout = Layout::new(descriptor, stripe_shift)?;
-            out.control(&Frame::Striped {
-                descriptor: descriptor.clone().into(),
-                stripe_shift,
-                ask,
-            });
+            let stripes = Layout::count_stripes(descriptor, stripe_shift);
+            out.striped(descriptor, &outgoing.descriptor, stripe_shift, ask);
             if ask {
                 self.asking = Some(number);
             }
             self.striped_until = number + 1;
-            if let Some(message) = slot.take_if(|_| layout.stripes() > 0) {
-                let source = Arc::new(Source { number, message, layout });
-                self.uploads.push_back(Upload { source, next: 0 });
+            if let Some(outgoing) = slot.take_if(|_| stripes > 0) {
+                let source = Arc::new(Source::new(number, outgoing.message, stripe_shift));
+                self.uploads.push_back(Upload { source, next: 0, stripes });
             }
         }
         connection.sending.charge(&mut self.account, cost);

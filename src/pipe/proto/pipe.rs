@@ -6,7 +6,7 @@
 use std::{
     collections::VecDeque,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use bytes::Bytes;
@@ -14,12 +14,14 @@ use bytes::Bytes;
 use super::{
     connection::ConnectionState,
     ending::{End, Origin},
-    inbound::{Destination, Head, Inbound},
-    outbound::{Outbound, Source},
+    inbound::{Destination, Inbound, Next},
+    incoming::Incoming,
+    outbound::Outbound,
+    outgoing::{Outgoing, Source},
 };
 use crate::{
-    Error, ErrorKind, Message, Result, TensorMut,
-    wire::{Encoder, Frame, Marker, Reason},
+    Error, ErrorKind, Result, TensorMut,
+    wire::{Assembly, Encoder, Frame, Marker, Reason},
 };
 
 #[derive(Debug, Default)]
@@ -43,22 +45,31 @@ enum ClosedSides {
 
 /// What the application does as a sender.
 impl PipeState {
-    pub(crate) fn poll_ready(&mut self, cx: &Context<'_>) -> Poll<Result<()>> {
-        self.outbound.poll_ready(cx)
+    pub(crate) fn poll_ready(
+        &mut self,
+        cx: &Context<'_>,
+        connection: &mut ConnectionState,
+    ) -> Poll<Result<()>> {
+        self.outbound.poll_ready(cx, connection)
     }
 
     /// See [`Outbound::commit`].
     pub(crate) fn commit(
         &mut self,
-        slot: &mut Option<Message>,
+        slot: &mut Option<Outgoing>,
         connection: &mut ConnectionState,
     ) -> Result<()> {
         self.outbound.commit(slot, &mut self.out, connection)
     }
 
     /// See [`Outbound::poll_delivered`].
-    pub(crate) fn poll_delivered(&mut self, cx: &Context<'_>, with_end: bool) -> Poll<Result<()>> {
-        self.outbound.poll_delivered(cx, with_end)
+    pub(crate) fn poll_delivered(
+        &mut self,
+        cx: &Context<'_>,
+        with_end: bool,
+        connection: &mut ConnectionState,
+    ) -> Poll<Result<()>> {
+        self.outbound.poll_delivered(cx, with_end, connection)
     }
 
     pub(crate) fn finish(&mut self) {
@@ -83,8 +94,12 @@ impl PipeState {
 
     /// Resolves once [`sending_has_failed`](Self::sending_has_failed).
     #[cfg(feature = "rpc")]
-    pub(crate) fn poll_sending_failed(&mut self, cx: &Context<'_>) -> Poll<()> {
-        self.outbound.poll_failed(cx)
+    pub(crate) fn poll_sending_failed(
+        &mut self,
+        cx: &Context<'_>,
+        connection: &mut ConnectionState,
+    ) -> Poll<()> {
+        self.outbound.poll_failed(cx, connection)
     }
 
     /// Whether the peer has said that it will take no message of ours, and has taken none.
@@ -98,23 +113,41 @@ impl PipeState {
 /// What the application does as a receiver.
 impl PipeState {
     /// Waits for the next message's descriptor, or for the end.
-    pub(crate) fn poll_head(&mut self, cx: &Context<'_>) -> Poll<Result<Option<Head<'_>>>> {
-        self.inbound.poll_head(cx)
-    }
-
-    /// Waits for the next message. With it come the buffers that it must be copied into, if any.
-    pub(crate) fn poll_take(
+    pub(crate) fn poll_head(
         &mut self,
         cx: &Context<'_>,
         connection: &mut ConnectionState,
-    ) -> Poll<Result<(Option<Message>, Option<Vec<TensorMut>>)>> {
-        let message = ready!(self.inbound.poll_take(cx, &mut self.out, connection))?;
-        Poll::Ready(Ok((message, self.inbound.take_target())))
+    ) -> Poll<Result<Option<&mut Incoming>>> {
+        self.inbound.poll_head(cx, connection)
     }
 
-    /// See [`Inbound::set_target`].
-    pub(crate) fn set_target(&mut self, buffers: Vec<TensorMut>) -> Option<Vec<TensorMut>> {
-        self.inbound.set_target(buffers)
+    /// Waits for the whole of the next message, or for the end.
+    pub(crate) fn poll_next(
+        &mut self,
+        cx: &Context<'_>,
+        connection: &mut ConnectionState,
+    ) -> Poll<Result<Next>> {
+        self.inbound.poll_next(cx, connection)
+    }
+
+    /// See [`Inbound::post`].
+    pub(crate) fn post(&mut self, buffers: Vec<TensorMut>) {
+        self.inbound.post(buffers, &mut self.out);
+    }
+
+    /// See [`Inbound::post_first`].
+    pub(crate) fn post_first(&mut self, buffers: Vec<TensorMut>) -> Option<Vec<TensorMut>> {
+        self.inbound.post_first(buffers, &mut self.out)
+    }
+
+    /// How many posted sets of buffers have not been received or taken back.
+    pub(crate) fn posted(&mut self) -> usize {
+        self.inbound.posted().len()
+    }
+
+    /// Takes back the posted buffers that no message has been matched with.
+    pub(crate) fn unpost(&mut self) -> VecDeque<Vec<TensorMut>> {
+        self.inbound.posted().take_waiting()
     }
 
     /// Says whether the peer's large messages must wait to be accepted.
@@ -140,11 +173,19 @@ impl PipeState {
             (error, reason)
         };
         self.inbound.stop(why, &mut self.out, connection);
+        if self.posted() > 0 {
+            connection.effects.discard(std::mem::take(self.inbound.posted()));
+        }
     }
 
     /// How many messages were taken or refused.
     pub(crate) fn received(&self) -> u64 {
         self.inbound.taken()
+    }
+
+    /// See [`Inbound::copied`].
+    pub(crate) fn copied(&self) -> u64 {
+        self.inbound.copied()
     }
 }
 
@@ -158,6 +199,7 @@ impl PipeState {
 
     /// Aborts because of something that went wrong, and gives both ends the same error.
     pub(crate) fn abort_for(&mut self, error: Error, connection: &mut ConnectionState) {
+        connection.effects.log("pipe broken off", &error);
         self.abort_with(Reason::from(&error), error, connection);
     }
 
@@ -204,7 +246,7 @@ impl PipeState {
     pub(crate) fn on_frame(&mut self, frame: Frame, connection: &mut ConnectionState) {
         let result = match frame {
             Frame::Inline(_) | Frame::Striped { .. } | Frame::Finish | Frame::Quit(_) => {
-                self.inbound.on_frame(frame, connection)
+                self.inbound.on_frame(frame, &mut self.out, connection)
             }
             Frame::Abort(reason) => {
                 self.inbound.abandon(reason.to_error(), Origin::Peer, connection);
@@ -237,8 +279,13 @@ impl PipeState {
     }
 
     /// Where the stripes of the peer's message `number` go.
-    pub(super) fn destination(&self, number: u64) -> Result<Destination> {
+    pub(super) fn destination(&mut self, number: u64) -> Result<Destination> {
         self.inbound.destination(number)
+    }
+
+    /// See [`Inbound::install`].
+    pub(crate) fn install(&mut self, number: u64, assembly: &Arc<Assembly>) {
+        self.inbound.install(number, assembly, &mut self.out);
     }
 
     /// One of the peer's messages has all its stripes.

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{effects::Effects, outbound::Source, pipe::PipeState};
+use super::{effects::Effects, outgoing::Source, pipe::PipeState};
 use crate::wire::StripeHeader;
 
 /// The pipes that have something to send, by number.

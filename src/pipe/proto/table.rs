@@ -25,13 +25,13 @@ const HANDLES: u8 = 2;
 /// pipe has to send. A pipe is forgotten once its stream is closed and it has no handle.
 #[derive(Debug)]
 pub(crate) struct PipeTable {
-    pipes: FxHashMap<u64, Entry>,
+    pipes: FxHashMap<u64, Box<Entry>>,
     /// The number of the first pipe that has not been opened.
     next_id: u64,
     schedule: Schedule,
     pub(crate) connection: ConnectionState,
     phase: Phase,
-    /// Whether a stripe has come before its descriptor since frames last arrived.
+    /// Whether a stripe has been told to wait since those that wait were last woken.
     stripe_waits: bool,
 }
 
@@ -109,16 +109,21 @@ impl PipeTable {
             if std::mem::take(&mut entry.holds_slot) {
                 effects.ended_pipes += 1;
             }
-            if entry.handles == 0 {
-                self.pipes.remove(&id);
+            if entry.handles == 0
+                && let Some(entry) = self.pipes.remove(&id)
+            {
+                // It may still hold wakers.
+                effects.discard_boxed(entry);
             }
         }
         Some(result)
     }
 
-    /// A batch of frames has been taken in, and may hold the descriptor that a stripe waits for.
-    pub(crate) fn end_batch(&mut self) {
+    /// Has every connection look again at its stripes that wait. It is called after a batch of
+    /// frames, which may hold their descriptors, and when a message has been given its memory.
+    pub(crate) fn retry_waiting_stripes(&mut self) {
         if std::mem::take(&mut self.stripe_waits) {
+            self.connection.effects.wake_driver = true;
             self.connection.effects.wake_lanes = true;
         }
     }
@@ -206,7 +211,7 @@ impl PipeTable {
     fn insert(&mut self, entry: Entry) -> u64 {
         let id = self.next_id;
         self.next_id += 1;
-        self.pipes.insert(id, entry);
+        self.pipes.insert(id, Box::new(entry));
         id
     }
 

@@ -11,7 +11,7 @@ use tokio::task::coop;
 use super::{peer::Peer, shared::Session, watch::Watch};
 use crate::{
     Error, Message, Result,
-    pipe::proto::{ConnectionState, Head, PipeState},
+    pipe::proto::{AssemblyPlan, ConnectionState, Incoming, Next, Outgoing, PipeState},
     transport::PathStats,
     wire::{Marker, Reason},
 };
@@ -54,9 +54,11 @@ impl PipeRef {
     pub(in crate::pipe) fn poll_head<T>(
         &self,
         cx: &Context<'_>,
-        look: impl FnOnce(Head<'_>) -> T,
+        look: impl FnOnce(&mut Incoming) -> T,
     ) -> Poll<Result<Option<T>>> {
-        let head = self.change(|pipe, _| pipe.poll_head(cx).map_ok(|head| head.map(look)));
+        let head = self.change(|pipe, connection| {
+            pipe.poll_head(cx, connection).map_ok(|head| head.map(look))
+        });
         head.map_err(|error| self.name_peer(error))
     }
 
@@ -66,19 +68,37 @@ impl PipeRef {
         cx: &mut Context<'_>,
         ask_first: bool,
     ) -> Poll<Result<Option<Message>>> {
-        let taken = ready!(self.poll(cx, |pipe, connection, cx| {
-            pipe.set_ask_first(ask_first);
-            pipe.poll_take(cx, connection)
-        }))?;
-        Poll::Ready(match taken {
-            (Some(message), Some(buffers)) => message.copied_into(buffers).map(Some),
-            (message, _) => Ok(message),
-        })
+        loop {
+            let next = ready!(self.poll(cx, |pipe, connection, cx| {
+                pipe.set_ask_first(ask_first);
+                pipe.poll_next(cx, connection)
+            }))?;
+            match next {
+                Next::Message(taken) => return Poll::Ready(taken.into_message().map(Some)),
+                Next::NeedsMemory(number, plan) => self.allocate(number, plan)?,
+                Next::End => return Poll::Ready(Ok(None)),
+            }
+        }
     }
 
-    /// Refuses a message that is over the peer's limits.
-    pub(in crate::pipe) fn check_limits(&self, message: &Message) -> Result<()> {
-        message.descriptor().check(&self.session.limits).map_err(|error| self.name_peer(error))
+    /// Gives memory to the message that asks and grants it, or else refuses it.
+    fn allocate(&self, number: u64, plan: AssemblyPlan) -> Result<()> {
+        match plan.carry_out() {
+            Ok(assembly) => {
+                self.change(|pipe, _| pipe.install(number, &assembly));
+                Ok(())
+            }
+            Err(error) => {
+                self.change(|pipe, connection| pipe.refuse(Reason::from(&error), connection));
+                Err(self.name_peer(error.context(format!("message {number} was refused"))))
+            }
+        }
+    }
+
+    /// Makes a message ready to be committed, unless it is over the peer's limits.
+    pub(in crate::pipe) fn prepare(&self, message: Message) -> Result<Outgoing> {
+        message.descriptor().check(&self.session.limits).map_err(|error| self.name_peer(error))?;
+        Ok(Outgoing::new(message))
     }
 
     pub(in crate::pipe) fn abort(&self, reason: Reason) {

@@ -32,7 +32,7 @@ impl Watch {
     #[cfg(feature = "rpc")]
     pub(crate) async fn abandoned(&self) {
         std::future::poll_fn(|cx| {
-            let failed = self.change(|pipe, _| pipe.poll_sending_failed(cx));
+            let failed = self.change(|pipe, connection| pipe.poll_sending_failed(cx, connection));
             failed.unwrap_or(std::task::Poll::Ready(()))
         })
         .await;
