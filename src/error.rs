@@ -1,6 +1,6 @@
 //! The one error type of the crate.
 
-use std::{borrow::Cow, fmt, io, sync::Arc};
+use std::{borrow::Cow, error::Error as StdError, fmt, io, panic::AssertUnwindSafe, sync::Arc};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -10,6 +10,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Match on [`kind`](Self::kind); show the rest to people. The text is always one line, with
 /// control characters escaped, so it is safe to log even when it quotes a peer.
 ///
+/// The text includes the cause. If that was another error, such as an [`io::Error`], then
+/// [`source`](StdError::source) gives it, for a program to look into. Sources do not cross the
+/// network.
+///
 /// ```
 /// use tensorduct::{Error, ErrorKind};
 ///
@@ -17,8 +21,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert_eq!(error.kind(), ErrorKind::Refused);
 /// assert_eq!(error.to_string(), r"no room\nfor more");
 /// ```
-#[derive(Clone, thiserror::Error)]
-#[error("{}{}{}", .0.peer.as_deref().unwrap_or(""), if .0.peer.is_some() { ": " } else { "" }, .0.message)]
+#[derive(Clone)]
 pub struct Error(Arc<Details>);
 
 #[derive(Clone)]
@@ -27,6 +30,8 @@ struct Details {
     peer: Option<String>,
     rank: Option<u32>,
     message: String,
+    /// It is never changed, so no panic can leave it half done.
+    source: Option<Arc<AssertUnwindSafe<Box<dyn StdError + Send + Sync>>>>,
 }
 
 /// The class of an [`Error`]: whose fault it was, and whether trying again can help.
@@ -101,7 +106,7 @@ impl Error {
     /// Makes an error. Control characters in `message` are escaped.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = printable(&message.to_string()).into_owned();
-        Self(Arc::new(Details { kind, peer: None, rank: None, message }))
+        Self(Arc::new(Details { kind, peer: None, rank: None, message, source: None }))
     }
 
     /// The class of this error.
@@ -141,6 +146,20 @@ impl Error {
         self
     }
 
+    /// Keeps the error that caused this one. The text should say what it said already.
+    pub(crate) fn with_source(
+        mut self,
+        source: impl Into<Box<dyn StdError + Send + Sync>>,
+    ) -> Self {
+        Arc::make_mut(&mut self.0).source = Some(Arc::new(AssertUnwindSafe(source.into())));
+        self
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        Arc::make_mut(&mut self.0).kind = kind;
+        self
+    }
+
     /// Puts `context` and a colon before the text.
     pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
         let details = Arc::make_mut(&mut self.0);
@@ -170,6 +189,15 @@ impl Error {
         Self::new(ErrorKind::Protocol, message)
     }
 
+    /// An error of `kind` that `source` caused while `doing` something, and that quotes it.
+    pub(crate) fn caused(
+        kind: ErrorKind,
+        doing: impl fmt::Display,
+        source: impl StdError + Send + Sync + 'static,
+    ) -> Self {
+        Self::new(kind, format_args!("{doing}: {source}")).with_source(source)
+    }
+
     /// A system error, after what was being done: `cannot read "x": No such file`.
     pub(crate) fn io(doing: impl fmt::Display, error: impl Into<io::Error>) -> Self {
         Self::from(error.into()).context(doing)
@@ -186,7 +214,7 @@ impl From<io::Error> for Error {
             io::ErrorKind::AddrNotAvailable => ErrorKind::AddressNotLocal,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, error)
+        Self::new(kind, &error).with_source(error)
     }
 }
 
@@ -204,6 +232,21 @@ impl<'de> serde::Deserialize<'de> for Error {
         let (name, text, rank) = <(String, String, Option<u32>)>::deserialize(deserializer)?;
         let kind = ErrorKind::ALL.iter().find(|kind| format!("{kind:?}") == name);
         Ok(Self::new(*kind.unwrap_or(&ErrorKind::Refused), text).about_rank(rank))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(peer) = &self.0.peer {
+            write!(f, "{peer}: ")?;
+        }
+        f.write_str(&self.0.message)
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(&*self.0.source.as_ref()?.0)
     }
 }
 

@@ -5,7 +5,10 @@ use bytes::Bytes;
 
 use crate::{
     DType, Encoding, ErrorKind, Limits, Message, Tensor, TensorMut, TensorSpec,
-    wire::{Assembly, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason, StripeHeader},
+    wire::{
+        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason,
+        StripeHeader,
+    },
 };
 
 /// Any bytes decode without a panic, and what decodes survives being encoded again.
@@ -15,6 +18,9 @@ pub(super) fn raw_bytes(data: &[u8]) {
     }
     if let Ok(header) = StripeHeader::decode(data) {
         assert_eq!(header.encode(), data);
+    }
+    if let Ok(notice) = CreditNotice::decode(data) {
+        assert_eq!(notice.encode(), data);
     }
     for with_marker in [true, false] {
         let first = decode([Bytes::copy_from_slice(data)], with_marker);

@@ -42,7 +42,8 @@ impl Manifest {
         struct Start {
             format: u32,
         }
-        let damaged = |error| Error::invalid(format!("the manifest is damaged: {error}"));
+        let damaged =
+            |error| Error::caused(crate::ErrorKind::InvalidInput, "the manifest is damaged", error);
         let Start { format } = serde_json::from_str(json).map_err(damaged)?;
         if format != FORMAT {
             return Err(Error::invalid(format!(

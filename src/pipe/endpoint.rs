@@ -2,11 +2,11 @@
 
 use std::{fmt, sync::Arc};
 
-use tokio::{runtime::Handle, time::Instant};
+use tokio::time::Instant;
 
 use super::{
     connect::{Node, PING_SERVICE},
-    context::Config,
+    context::{Config, ServiceTasks},
     duplex::Pipe,
     listener::Listener,
     stats::Ping,
@@ -57,7 +57,8 @@ impl Endpoint {
     /// The first pipe to an address makes the connection, trying with backoff until
     /// [`Config::connect_timeout`], so the server may start later. Rejected credentials fail at
     /// once. Later pipes share that connection and cost no round trip, but wait while
-    /// [`Config::max_pipes`] of the server's are open.
+    /// [`Config::max_pipes`] of the server's are open. The connection closes once it has had no
+    /// pipe for [`Config::idle_timeout`], and the next pipe makes another.
     ///
     /// # Cancel safety
     ///
@@ -95,7 +96,7 @@ impl Endpoint {
     pub async fn listen_service(&self, address: impl ToAddress, service: &str) -> Result<Listener> {
         Marker::new(service)?;
         let address = address.to_address()?;
-        Ok(Listener::new(self.0.listen(&address, service).await?, self.0.clone()))
+        Ok(Listener::new(self.0.listen(address, service).await?, self.0.clone()))
     }
 
     /// Connects to `address` and times one round trip. Every listening endpoint answers.
@@ -113,6 +114,10 @@ impl Endpoint {
 
     /// Stops listening and receiving, gives queued messages [`Config::shutdown_grace`] to leave,
     /// and closes every connection. When it returns, the ports are free and no task is left.
+    ///
+    /// That includes the endpoint's RPC servers, queues and KV clients. One-way handlers get the
+    /// same grace period, and are then cancelled. If a handler itself calls this, it returns once
+    /// the connections are closed, and no one-way handler is cancelled.
     ///
     /// Only [`Pipe::close`] proves delivery, so call that first where it matters.
     ///
@@ -133,9 +138,14 @@ impl Endpoint {
         Ok(Pipe::new(self.0.open(address, marker, patient).await?, &self.0))
     }
 
-    /// Where the endpoint's own tasks run.
-    pub(crate) fn runtime(&self) -> &Handle {
-        &self.0.context.transport.runtime
+    /// Why there is no connection to `address` yet, if that is known to be more than silence.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn connect_setback(&self, address: &Address) -> Option<crate::Error> {
+        self.0.sessions.setback(address)
+    }
+
+    pub(crate) fn service_tasks(&self) -> ServiceTasks {
+        ServiceTasks(self.0.context.clone())
     }
 
     pub(crate) fn config(&self) -> &Config {

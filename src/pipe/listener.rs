@@ -32,7 +32,8 @@ impl Listener {
     ///
     /// Dropping the future loses no pipe.
     pub async fn accept(&mut self) -> Result<Pipe> {
-        let pipe = self.service.next_pipe().await.ok_or_else(shut_down)?;
+        let stopped = || self.endpoint.context.stop_reason().unwrap_or_else(shut_down);
+        let pipe = self.service.next_pipe().await.ok_or_else(stopped)?;
         Ok(Pipe::new(pipe, &self.endpoint))
     }
 

@@ -124,7 +124,7 @@ impl Receiver {
             turns: Mutex::default(),
             room: Arc::new(Semaphore::new(units as usize)),
             units,
-            _door: AbortOnDropHandle::new(endpoint.runtime().spawn(door.run(listener))),
+            _door: AbortOnDropHandle::new(endpoint.service_tasks().spawn(door.run(listener))),
         })
     }
 

@@ -11,7 +11,7 @@ use serde::{
     ser,
 };
 
-use crate::{DType, Error, Message, Result, Tensor};
+use crate::{DType, Error, ErrorKind, Message, Result, Tensor};
 
 /// A longer body travels as the message's last tensor, which no limit on metadata can refuse.
 const MAX_METADATA_BODY: usize = 4096;
@@ -44,7 +44,8 @@ pub(crate) fn encode(mut envelope: Vec<u8>, value: &impl Serialize) -> Result<Me
     envelope.push(BODY_FOLLOWS);
     let (written, mut tensors) =
         with_tensors(Vec::new(), || rmp_serde::encode::write_named(&mut envelope, value));
-    written.map_err(|error| Error::invalid(format!("cannot encode the body: {error}")))?;
+    written
+        .map_err(|error| Error::caused(ErrorKind::InvalidInput, "cannot encode the body", error))?;
     if envelope.len() - flag > MAX_METADATA_BODY {
         let all = bytes::Bytes::from(envelope);
         envelope = [&all[..flag], &[BODY_IS_LAST_TENSOR]].concat();
@@ -70,13 +71,17 @@ pub(crate) fn decode<T: DeserializeOwned>(message: Message, start: usize) -> Res
         }
         _ => return Err(Error::protocol("the message has no body")),
     };
-    let failed = |error| Error::invalid(format!("cannot decode the body: {error}"));
-    // rmp-serde counts depth in maps and arrays, but not in enums, which it writes as maps. A
-    // pass that knows no types sees them as such. Each level takes a byte at least.
-    if body.len() >= MAX_DEPTH {
-        let mut scan = rmp_serde::Deserializer::from_read_ref(body);
-        scan.set_max_depth(MAX_DEPTH);
-        IgnoredAny::deserialize(&mut scan).map_err(failed)?;
+    let failed = |error| Error::caused(ErrorKind::InvalidInput, "cannot decode the body", error);
+    // A first pass, which knows no types, finds where the value ends. It also limits the depth,
+    // which the second cannot: rmp-serde counts maps and arrays, but not enums, which it writes as
+    // maps.
+    let mut scan = rmp_serde::Deserializer::from_read_ref(body);
+    scan.set_max_depth(MAX_DEPTH);
+    IgnoredAny::deserialize(&mut scan).map_err(failed)?;
+    // rmp-serde does not say where it is, but it can read the start of a value only if a byte is left.
+    if !matches!(bool::deserialize(&mut scan), Err(rmp_serde::decode::Error::InvalidMarkerRead(_)))
+    {
+        return Err(Error::protocol("stray bytes follow the body"));
     }
     with_tensors(tensors, || rmp_serde::from_slice(body)).0.map_err(failed)
 }

@@ -238,16 +238,20 @@ impl Client {
         (now, self.deadline.map_or(now + self.timeout, |fixed| fixed.min(now + self.timeout)))
     }
 
+    /// Why the server has not been reached, if that is known to be more than silence.
+    pub(crate) fn setback(&self) -> Option<Error> {
+        self.target.endpoint.connect_setback(self.address())
+    }
+
     fn expired(&self, allowed: Duration, sent: bool) -> Error {
-        let port = self.address().port();
-        let text = match sent {
-            true => format!("no reply came within the deadline of {allowed:?}"),
-            false => format!(
-                "the server did not take the call within the deadline of {allowed:?}; check that \
-                 it is running and that UDP port {port} is open to it"
-            ),
-        };
-        Error::new(ErrorKind::TimedOut, text)
+        if sent {
+            let text = format!("no reply came within the deadline of {allowed:?}");
+            return Error::new(ErrorKind::TimedOut, text);
+        }
+        let cause = Error::unreachable(self.address(), self.setback());
+        cause
+            .with_kind(ErrorKind::TimedOut)
+            .context(format!("the server did not take the call within the deadline of {allowed:?}"))
     }
 
     fn span(&self, method: &str) -> tracing::Span {

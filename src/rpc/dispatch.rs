@@ -183,7 +183,7 @@ impl Dispatcher {
             Box::pin(self.handlers.clone().oneshot(request));
         layered.await.map_err(|error| match error.downcast::<Error>() {
             Ok(ours) => *ours,
-            Err(other) => Error::new(ErrorKind::Refused, other),
+            Err(other) => Error::new(ErrorKind::Refused, &other).with_source(other),
         })
     }
 }

@@ -115,16 +115,18 @@ pub(crate) fn open<T: DeserializeOwned, E: DeserializeOwned>(
 ) -> Result<Option<T>, CallError<E>> {
     let mut cursor = Cursor::new(message.metadata(), "reply");
     let tag = cursor.u8().map_err(CallError::Unknown)?;
-    let mut reason =
-        || Reason::decode(&mut cursor).map(|reason| reason.to_error()).map_err(CallError::Unknown);
+    let reason = |mut cursor: Cursor<'_>| {
+        let reason = Reason::decode(&mut cursor)?;
+        cursor.end().map(|()| reason.to_error())
+    };
     Err(match tag {
         VALUE => return body::decode(message, 1).map(Some).map_err(CallError::Unknown),
-        DONE => return Ok(None),
+        DONE => return cursor.end().map(|()| None).map_err(CallError::Unknown),
         APPLICATION_ERROR => {
             body::decode(message, 1).map_or_else(CallError::Unknown, CallError::Application)
         }
-        NOT_RUN => CallError::NotRun(reason()?),
-        FAILED => CallError::Unknown(reason()?),
+        NOT_RUN => reason(cursor).map_or_else(CallError::Unknown, CallError::NotRun),
+        FAILED => CallError::Unknown(reason(cursor).unwrap_or_else(|malformed| malformed)),
         _ => CallError::Unknown(Error::protocol(format!("a reply has the unknown tag {tag}"))),
     })
 }
@@ -164,6 +166,29 @@ mod tests {
         ];
         for (message, golden) in replies {
             assert_eq!(message.metadata(), golden);
+        }
+    }
+
+    #[test]
+    fn a_stray_byte_after_any_reply_is_an_error() {
+        let busy = Error::new(ErrorKind::Overloaded, "x");
+        let replies = [
+            value(&7).unwrap(),
+            application_error(&7).unwrap(),
+            failure(&busy, false),
+            failure(&busy, true),
+            done(),
+        ];
+        // A number, and the start of an array.
+        for (reply, stray) in replies.iter().flat_map(|reply| [(reply, 0), (reply, 0x91)]) {
+            let longer = Message::new().with_metadata([reply.metadata(), &[stray][..]].concat());
+            let Err(CallError::Unknown(error)) = open::<u8, u8>(longer) else {
+                panic!("{reply:?}")
+            };
+            assert!(
+                error.kind() == ErrorKind::Protocol && error.to_string().contains("stray"),
+                "{error:?}"
+            );
         }
     }
 }

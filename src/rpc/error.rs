@@ -15,10 +15,10 @@ pub enum CallError<E> {
     Application(E),
     /// The handler certainly did not start, so sending the call again is safe.
     #[error("{0} (the call did not run)")]
-    NotRun(Error),
+    NotRun(#[source] Error),
     /// The handler may have done some or all of its work.
     #[error("{0} (the call may have run)")]
-    Unknown(Error),
+    Unknown(#[source] Error),
 }
 
 impl<E> CallError<E> {

@@ -150,11 +150,7 @@ impl<S: Send + Sync + 'static> Router<S> {
             bytes: Gauge::new(self.max_bytes, "bytes"),
             patience: endpoint.config().liveness_timeout,
         };
-        Ok(Server::start(
-            endpoint.listen_service(address, service).await?,
-            dispatcher,
-            endpoint.config().shutdown_grace,
-        ))
+        Ok(Server::start(endpoint.listen_service(address, service).await?, dispatcher, endpoint))
     }
 
     fn route<M: Payload, T: 'static, E: Payload, F>(

@@ -2,14 +2,14 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::{sync::oneshot, task::JoinSet, time::timeout};
+use tokio::{sync::oneshot, task::JoinSet, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::dispatch::Dispatcher;
-use crate::{Error, ErrorKind, Listener, Result};
+use crate::{Endpoint, Error, ErrorKind, Listener, Result, pipe::ServiceTasks};
 
-/// Serves a [`Router`](super::Router)'s methods until it is shut down. Dropping it cancels every
-/// call at once.
+/// Serves a [`Router`](super::Router)'s methods until it, or its endpoint, is shut down. Dropping
+/// it cancels every call at once.
 #[derive(Debug)]
 #[must_use = "dropping a server stops it"]
 pub struct Server {
@@ -21,10 +21,13 @@ pub struct Server {
 }
 
 impl Server {
-    pub(super) fn start(listener: Listener, dispatcher: Dispatcher, grace: Duration) -> Self {
+    pub(super) fn start(listener: Listener, dispatcher: Dispatcher, endpoint: &Endpoint) -> Self {
         let (stop, stopped) = oneshot::channel();
         let addr = listener.local_addr();
-        let task = tokio::spawn(accept(listener, Arc::new(dispatcher), stopped));
+        let grace = endpoint.config().shutdown_grace;
+        let tasks = endpoint.service_tasks();
+        let serve = serve(listener, Arc::new(dispatcher), stopped, tasks.clone());
+        let task = tasks.handler_runtime().spawn(tasks.track(serve));
         Self { addr, grace, stop, task: AbortOnDropHandle::new(task) }
     }
 
@@ -63,28 +66,42 @@ impl Server {
     }
 }
 
-async fn accept(
+/// Runs each call in a task of its own until it is told to stop. Returns how many it cancelled.
+async fn serve(
     mut listener: Listener,
     dispatcher: Arc<Dispatcher>,
     mut stopped: oneshot::Receiver<Duration>,
+    tasks: ServiceTasks,
 ) -> usize {
     let mut calls = JoinSet::new();
     let grace = loop {
         tokio::select! {
             biased;
-            grace = &mut stopped => break grace.unwrap_or_default(),
+            grace = &mut stopped => break Some(grace.unwrap_or_default()),
             pipe = listener.accept() => match pipe {
-                Ok(pipe) => drop(calls.spawn(dispatcher.clone().serve(pipe))),
+                Ok(pipe) => drop(calls.spawn(tasks.track(dispatcher.clone().serve(pipe)))),
                 // The endpoint has shut down, which ends the calls that still have a caller.
-                Err(_) => break stopped.await.unwrap_or_default(),
+                Err(_) => break None,
             },
         }
         while calls.try_join_next().is_some() {}
     };
     drop(listener);
-    let _ = timeout(grace, async { while calls.join_next().await.is_some() {} }).await;
+
+    let own_grace_over = async {
+        match grace {
+            Some(grace) => sleep(grace).await,
+            None => sleep(stopped.await.unwrap_or_default()).await,
+        }
+    };
+    tokio::select! {
+        biased;
+        () = async { while calls.join_next().await.is_some() {} } => {}
+        () = own_grace_over => {}
+        () = tasks.grace_over() => {}
+    }
     while calls.try_join_next().is_some() {}
-    let cut = calls.len();
+    let cancelled = calls.len();
     calls.shutdown().await;
-    cut
+    cancelled
 }

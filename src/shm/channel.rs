@@ -196,8 +196,9 @@ impl Channel {
             DENIED => return Err(denied()),
             bytes => bytes,
         };
-        let message = rmp_serde::from_read(&mut rest)
-            .map_err(|error| Error::protocol(format!("cannot decode a local message: {error}")))?;
+        let message = rmp_serde::from_read(&mut rest).map_err(|error| {
+            Error::caused(ErrorKind::Protocol, "cannot decode a local message", error)
+        })?;
         if !rest.is_empty() {
             let extra = rest.len();
             return Err(Error::protocol(format!("a local message has {extra} trailing bytes")));
@@ -249,8 +250,9 @@ impl Channel {
 }
 
 fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>> {
-    rmp_serde::to_vec_named(message)
-        .map_err(|error| Error::invalid(format!("cannot encode a local message: {error}")))
+    rmp_serde::to_vec_named(message).map_err(|error| {
+        Error::caused(ErrorKind::InvalidInput, "cannot encode a local message", error)
+    })
 }
 
 fn denied() -> Error {

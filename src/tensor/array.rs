@@ -85,5 +85,5 @@ fn dimension<D: Dimension>(spec: &TensorSpec) -> Result<D> {
 }
 
 fn bad_shape(error: ShapeError) -> Error {
-    Error::invalid(format!("ndarray refused the tensor's shape: {error}"))
+    Error::invalid(format!("ndarray refused the tensor's shape: {error}")).with_source(error)
 }

@@ -30,7 +30,7 @@ impl Buffer {
             let words = try_zeroed_vec(len.div_ceil(size_of::<u64>()));
             return words.map(Self::U64).map_err(|()| out_of_memory(len));
         }
-        Map::new(len, reuse).map(Self::Map).map_err(|_| out_of_memory(len))
+        Map::new(len, reuse).map(Self::Map).map_err(|error| out_of_memory(len).with_source(error))
     }
 
     /// Takes over the allocation of `elements`.
@@ -71,7 +71,8 @@ impl Buffer {
 /// Copies `elements`, with an error where `to_vec` would abort.
 pub(super) fn try_to_vec<T: Element>(elements: &[T]) -> Result<Vec<T>> {
     let mut copy = Vec::new();
-    copy.try_reserve_exact(elements.len()).map_err(|_| out_of_memory(size_of_val(elements)))?;
+    copy.try_reserve_exact(elements.len())
+        .map_err(|error| out_of_memory(size_of_val(elements)).with_source(error))?;
     copy.extend_from_slice(elements);
     Ok(copy)
 }

@@ -242,5 +242,5 @@ pub(super) fn provider() -> Arc<CryptoProvider> {
 }
 
 fn unusable(error: rustls::Error) -> Error {
-    Error::invalid(format!("cannot configure TLS: {error}"))
+    Error::caused(ErrorKind::InvalidInput, "cannot configure TLS", error)
 }

@@ -64,5 +64,5 @@ fn key_pair(secret: &[u8; 32]) -> Result<Zeroizing<KeyPair>> {
 }
 
 fn failed(error: rcgen::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot derive a certificate from the cluster key: {error}"))
+    Error::caused(ErrorKind::Io, "cannot derive a certificate from the cluster key", error)
 }

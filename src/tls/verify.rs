@@ -58,8 +58,9 @@ impl Trust {
         provider: Arc<CryptoProvider>,
     ) -> crate::Result<Self> {
         let roots = Arc::new(roots);
-        let unusable =
-            |error: VerifierBuilderError| crate::Error::invalid(format!("unusable CA: {error}"));
+        let unusable = |error: VerifierBuilderError| {
+            crate::Error::caused(crate::ErrorKind::InvalidInput, "unusable CA", error)
+        };
         let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
         let clients = WebPkiClientVerifier::builder_with_provider(roots, provider);
         Ok(Self::Authorities {

@@ -2,17 +2,19 @@
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     task::{Context, Poll},
     time::Instant,
 };
 
-use bytes::BytesMut;
-use quinn_proto::{EcnCodepoint, Transmit};
+use quinn_proto::Transmit;
 
 #[cfg(feature = "sim")]
 use super::sim;
-use super::udp;
+use super::{
+    datagram::{Datagram, Route, Sent},
+    udp,
+};
 use crate::{Address, Error, ErrorKind, Result};
 
 /// Where an endpoint's sockets come from.
@@ -24,28 +26,11 @@ pub(crate) enum Network {
     Simulated(sim::Host),
 }
 
-/// What is known of the way to a peer before any packet is sent.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Route {
-    /// The largest UDP payload that the outgoing interface takes.
-    pub(super) payload: u16,
-    /// Whether the peer is on this host, so that no link beyond the interface can be smaller.
-    pub(super) local: bool,
-}
-
 #[derive(Debug)]
 pub(super) enum Socket {
     Udp(udp::Socket),
     #[cfg(feature = "sim")]
     Simulated(sim::Socket),
-}
-
-#[derive(Debug)]
-pub(super) struct Datagram {
-    pub(super) from: SocketAddr,
-    pub(super) to: Option<IpAddr>,
-    pub(super) ecn: Option<EcnCodepoint>,
-    pub(super) bytes: BytesMut,
 }
 
 impl Network {
@@ -63,7 +48,7 @@ impl Network {
         let failed = |why: &dyn std::fmt::Display| {
             Error::new(ErrorKind::Unreachable, format!("cannot resolve the name {host:?}: {why}"))
         };
-        let mut found = found.map_err(|error| failed(&error))?;
+        let mut found = found.map_err(|error| failed(&error).with_source(error))?;
         found.dedup();
         let first = *found.first().ok_or_else(|| failed(&"it has no address"))?;
         let (mut same, mut other): (Vec<_>, Vec<_>) =
@@ -132,16 +117,22 @@ impl Socket {
         }
     }
 
-    /// Returns false if the socket has no room. Other failures count as lost packets.
-    pub(super) fn try_send(&self, transmit: &Transmit, bytes: &[u8]) -> bool {
+    /// Sends the batch that `transmit` describes, from the front of `bytes`.
+    pub(super) fn send(&self, transmit: &Transmit, bytes: &[u8]) -> Sent {
         let bytes = &bytes[..transmit.size];
         match self {
-            Self::Udp(udp) => udp.try_send(transmit, bytes),
+            Self::Udp(udp) => udp.send(transmit, bytes),
             #[cfg(feature = "sim")]
-            Self::Simulated(sim) => {
-                sim.send(transmit, bytes);
-                true
-            }
+            Self::Simulated(sim) => sim.send(transmit, bytes),
+        }
+    }
+
+    /// The network's latest report about packets to `peer`, since the last call.
+    pub(super) fn take_report(&self, peer: SocketAddr) -> Option<io::Error> {
+        match self {
+            Self::Udp(udp) => udp.take_report(peer),
+            #[cfg(feature = "sim")]
+            Self::Simulated(sim) => sim.take_report(peer),
         }
     }
 

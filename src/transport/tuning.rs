@@ -14,7 +14,7 @@ use tokio_util::task::TaskTracker;
 
 use super::{
     Congestion, Network,
-    congestion::{self, Hints},
+    congestion::{self, BypassFactory, Hints},
 };
 use crate::{Credentials, Error, Result};
 
@@ -26,6 +26,17 @@ const MAX_PACKET_BYTES: u16 = (MAX_BATCH_BYTES / 2) as u16;
 
 /// What every QUIC path must carry (RFC 9000, section 14).
 const MIN_PACKET_BYTES: u16 = 1200;
+
+/// The largest packet before MTU discovery. quinn panics if one of a handshake has 16,384 bytes,
+/// as it would with a long chain of certificates.
+const MAX_FIRST_PACKET_BYTES: u16 = 16_000;
+
+/// The most of a handshake that may wait for a lost packet. rustls takes a chain of up to 64 KiB.
+const HANDSHAKE_BYTES: usize = 72 << 10;
+
+/// What QUIC assumes before it has measured: a long link, but a third of RFC 9002's 333 ms, so that
+/// a lost first packet is repeated sooner.
+pub(super) const INITIAL_ROUND_TRIP: Duration = Duration::from_millis(100);
 
 /// What the layers above decide about the transport.
 #[derive(Debug, Clone)]
@@ -49,6 +60,20 @@ pub(crate) struct Transport {
     server: ServerConfig,
 }
 
+/// What a port makes its connection ids and stateless resets with. Both follow from the credentials
+/// and the address, so a restarted server can tell its old clients at once that they are forgotten.
+#[derive(Clone)]
+pub(super) struct PortKeys {
+    reset: Arc<hmac::Key>,
+    ids: u64,
+}
+
+impl PortKeys {
+    pub(super) fn id_generator(&self) -> HashedConnectionIdGenerator {
+        HashedConnectionIdGenerator::from_key(self.ids)
+    }
+}
+
 impl Transport {
     pub(crate) fn new(
         credentials: Credentials,
@@ -57,7 +82,9 @@ impl Transport {
     ) -> Result<Self> {
         let client = QuicClientConfig::try_from(credentials.client_config()?);
         let server = QuicServerConfig::try_from(credentials.server_config()?);
-        let (client, server) = (client.map_err(Error::invalid)?, server.map_err(Error::invalid)?);
+        let unusable = |error| Error::invalid(&error).with_source(error);
+        let client = client.map_err(unusable)?;
+        let server = server.map_err(unusable)?;
         Ok(Self {
             settings,
             credentials,
@@ -73,17 +100,22 @@ impl Transport {
         self.tasks.spawn_on(task, &self.runtime);
     }
 
-    /// Both keys follow from the credentials and the address, so a restarted server can tell its
-    /// old clients at once that their connections are gone.
-    pub(super) fn endpoint_config(&self, addr: SocketAddr) -> EndpointConfig {
+    /// The keys of the port that is bound to `addr`.
+    pub(super) fn port_keys(&self, addr: SocketAddr) -> PortKeys {
         // Many hosts bind the same wildcard address, and must not be able to reset each other.
         let place = format!("{addr} {}", host_name());
         let secret = |label| self.credentials.derive_secret(label, place.as_bytes());
-        let reset_key = hmac::Key::new(hmac::HMAC_SHA256, &*secret("stateless reset"));
-        let id_key = bytemuck::pod_read_unaligned(&secret("connection id")[..8]);
-        let mut config = EndpointConfig::new(Arc::new(reset_key));
+        PortKeys {
+            reset: Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &*secret("stateless reset"))),
+            ids: bytemuck::pod_read_unaligned(&secret("connection id")[..8]),
+        }
+    }
+
+    pub(super) fn endpoint_config(&self, keys: &PortKeys) -> EndpointConfig {
+        let mut config = EndpointConfig::new(keys.reset.clone());
+        let keys = keys.clone();
         config
-            .cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)))
+            .cid_generator(move || Box::new(keys.id_generator()))
             .min_reset_interval(Duration::from_micros(200))
             .rng_seed(self.settings.network.seed())
             .max_udp_payload_size(MAX_PACKET_BYTES)
@@ -91,25 +123,27 @@ impl Transport {
         config
     }
 
-    pub(super) fn client_config(&self, peer: SocketAddr, hints: Arc<Hints>) -> ClientConfig {
+    pub(super) fn client_config(&self, peer: SocketAddr) -> (ClientConfig, Arc<Hints>) {
+        let (path, hints) = self.path_config(peer);
         let mut config = ClientConfig::new(self.client.clone());
-        config.transport_config(self.path_config(peer, hints));
-        config
+        config.transport_config(path);
+        (config, hints)
     }
 
-    /// With no `peer`, the configuration that looks at a first packet.
-    pub(super) fn server_config(
-        &self,
-        peer: Option<(SocketAddr, Arc<Hints>)>,
-    ) -> Arc<ServerConfig> {
+    pub(super) fn server_config(&self, peer: SocketAddr) -> (Arc<ServerConfig>, Arc<Hints>) {
+        let (path, hints) = self.path_config(peer);
         let mut config = self.server.clone();
-        if let Some((peer, hints)) = peer {
-            config.transport_config(self.path_config(peer, hints));
-        }
-        Arc::new(config)
+        config.transport_config(path);
+        (Arc::new(config), hints)
     }
 
-    fn path_config(&self, peer: SocketAddr, hints: Arc<Hints>) -> Arc<TransportConfig> {
+    /// The configuration that looks at a first packet, and never accepts it.
+    pub(super) fn screening_config(&self) -> Arc<ServerConfig> {
+        Arc::new(self.server.clone())
+    }
+
+    /// QUIC's settings for one connection, and the way to its congestion controller.
+    fn path_config(&self, peer: SocketAddr) -> (Arc<TransportConfig>, Arc<Hints>) {
         let Settings { liveness, window, ref network, .. } = self.settings;
         let route = network.route(peer);
         let packet = route.payload.clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
@@ -125,13 +159,14 @@ impl Transport {
         acks.ack_eliciting_threshold(VarInt::from_u32(1))
             .max_ack_delay(Some(Duration::from_millis(2)));
 
-        // The idle timer restarts at the first keep-alive that goes unanswered.
-        let keep_alive = liveness / 10;
+        let hints = Arc::<Hints>::default();
         let window = VarInt::from_u64(window).unwrap_or(VarInt::MAX);
         // 32 Ethernet packets, as much of the web starts with, or 6 of the largest.
         let initial_window = (6 * u64::from(packet)).max(32 * 1452);
         let controller: Arc<dyn ControllerFactory + Send + Sync> = match self.settings.congestion {
-            Congestion::Model => Arc::new(congestion::Factory { initial_window, hints }),
+            Congestion::Model => {
+                Arc::new(congestion::Factory { initial_window, hints: hints.clone() })
+            }
             Congestion::Cubic => {
                 Arc::new(CubicConfig::default().initial_window(initial_window).clone())
             }
@@ -139,8 +174,9 @@ impl Transport {
 
         let mut config = TransportConfig::default();
         config
-            .max_idle_timeout((liveness - keep_alive).try_into().ok())
-            .keep_alive_interval(Some(keep_alive))
+            // Each end keeps its own limit, and sends its own keep-alives. This tells the peer ours.
+            .max_idle_timeout(liveness.try_into().ok())
+            .crypto_buffer_size(HANDSHAKE_BYTES)
             // Until a peer is admitted it may open one stream, for its hello.
             .max_concurrent_bidi_streams(VarInt::from_u32(0))
             .max_concurrent_uni_streams(VarInt::from_u32(1))
@@ -150,12 +186,19 @@ impl Transport {
             .datagram_receive_buffer_size(None)
             // A millisecond of reordering at 1 Gbit/s is not loss. Time still finds real loss.
             .packet_threshold(128)
-            .initial_rtt(Duration::from_millis(100))
-            .initial_mtu(if route.local { packet } else { MIN_PACKET_BYTES })
+            .initial_rtt(INITIAL_ROUND_TRIP)
+            .initial_mtu(if route.local {
+                packet.min(MAX_FIRST_PACKET_BYTES)
+            } else {
+                MIN_PACKET_BYTES
+            })
             .mtu_discovery_config(Some(discovery))
             .ack_frequency_config(Some(acks))
-            .congestion_controller_factory(controller);
-        Arc::new(config)
+            .congestion_controller_factory(Arc::new(BypassFactory {
+                inner: controller,
+                hints: hints.clone(),
+            }));
+        (Arc::new(config), hints)
     }
 }
 

@@ -110,7 +110,7 @@ fn gather<T>(
 impl Inline {
     fn new(body: &mut Cursor<'_>, limits: &Limits) -> Result<Self> {
         let mut message = Message::new();
-        let Parts { descriptor, tensors } = &mut *message.0;
+        let Parts { descriptor, tensors, .. } = &mut *message.0;
         descriptor.decode(body, limits)?;
         descriptor.check_inline()?;
         tensors.reserve_exact(descriptor.entries.len());
@@ -119,7 +119,7 @@ impl Inline {
 
     /// Returns whether every tensor is whole.
     fn fill(&mut self, input: &mut Bytes) -> Result<bool> {
-        let Parts { descriptor, tensors } = &mut *self.message.0;
+        let Parts { descriptor, tensors, .. } = &mut *self.message.0;
         for entry in &descriptor.entries[tensors.len()..] {
             let missing = entry.spec.byte_len() - self.partial.len();
             let len = missing.min(input.len());

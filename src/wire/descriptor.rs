@@ -78,8 +78,12 @@ impl Descriptor {
 
     /// The credit that the message uses until it is taken.
     pub(crate) fn cost(&self) -> u64 {
-        let overhead = OVERHEAD * (1 + self.entries.len() as u64) + self.encoded_len() as u64;
-        self.byte_len().saturating_add(overhead)
+        self.byte_len().saturating_add(self.cost_without_tensors())
+    }
+
+    /// The part of the cost that is not the tensors' bytes.
+    pub(crate) fn cost_without_tensors(&self) -> u64 {
+        OVERHEAD * (1 + self.entries.len() as u64) + self.encoded_len() as u64
     }
 
     /// A buffer for each tensor, to be written in full.

@@ -20,6 +20,8 @@ pub struct Hello {
     pub limits: Limits,
     /// The credit that all pipes share for sending to the speaker.
     pub budget: u64,
+    /// With [`CREDIT_NOTICES`](Self::CREDIT_NOTICES), how far notices may raise `budget`.
+    pub largest_budget: Option<u64>,
     /// How many pipes the other end may have open.
     pub pipes: u32,
     /// The size of the speaker's socket buffer for receiving, or 0 if unknown.
@@ -33,9 +35,20 @@ impl Hello {
     /// The longest hello that a later version may send.
     pub const MAX_BYTES: usize = 1024;
 
+    /// The capability of sending and reading [`CreditNotice`](super::CreditNotice)s.
+    pub const CREDIT_NOTICES: u64 = 1;
+
     /// A hello with no capabilities, no token and an unknown socket buffer.
     pub fn new(limits: Limits, budget: u64, pipes: u32) -> Self {
-        Self { capabilities: 0, limits, budget, pipes, socket_buffer: 0, token: [0; 16] }
+        Self {
+            capabilities: 0,
+            limits,
+            budget,
+            largest_budget: None,
+            pipes,
+            socket_buffer: 0,
+            token: [0; 16],
+        }
     }
 
     /// The whole contents of the hello's stream.
@@ -51,7 +64,10 @@ impl Hello {
         out.put_u32_le(self.pipes);
         out.put_u32_le(self.socket_buffer);
         out.put_slice(&self.token);
-        out.put_u16_le(0);
+        let extension =
+            self.largest_budget.map_or_else(Vec::new, |bytes| bytes.to_le_bytes().into());
+        out.put_u16_le(extension.len() as u16);
+        out.put_slice(&extension);
         out.freeze()
     }
 
@@ -59,7 +75,7 @@ impl Hello {
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         let mut cursor = Cursor::new(bytes, "hello");
         check_start(&mut cursor, HELLO_MAGIC, "hello")?;
-        let hello = Self {
+        let mut hello = Self {
             capabilities: cursor.u64()?,
             limits: Limits {
                 message_bytes: cursor.u64()?,
@@ -67,11 +83,16 @@ impl Hello {
                 metadata_bytes: cursor.u32()?,
             },
             budget: cursor.u64()?,
+            largest_budget: None,
             pipes: cursor.u32()?,
             socket_buffer: cursor.u32()?,
             token: cursor.array()?,
         };
-        cursor.short_bytes()?; // Fields of later versions.
+        // Whatever follows the known fields of the extension is a later version's.
+        let extension = cursor.short_bytes()?;
+        if hello.capabilities & Self::CREDIT_NOTICES != 0 {
+            hello.largest_budget = extension.first_chunk().copied().map(u64::from_le_bytes);
+        }
         cursor.end()?;
         Ok(hello)
     }
@@ -84,6 +105,7 @@ impl fmt::Debug for Hello {
             .field("capabilities", &self.capabilities)
             .field("limits", &self.limits)
             .field("budget", &self.budget)
+            .field("largest_budget", &self.largest_budget)
             .field("pipes", &self.pipes)
             .field("socket_buffer", &self.socket_buffer)
             .finish_non_exhaustive()

@@ -1,6 +1,9 @@
 //! Metadata and named tensors that travel together.
 
+use std::{collections::HashMap, fmt, sync::OnceLock};
+
 use bytes::Bytes;
+use compact_str::CompactString;
 use smallvec::SmallVec;
 
 use super::descriptor::Descriptor;
@@ -24,11 +27,20 @@ use crate::{Error, ErrorKind, Result, Tensor, TensorMut};
 pub struct Message(pub(super) Box<Parts>);
 
 /// Boxed, since a small message is moved many times, and with room for one tensor in the box.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Default)]
 pub(super) struct Parts {
     pub(super) descriptor: Descriptor,
     pub(super) tensors: SmallVec<[Tensor; 1]>,
+    /// Made at the first look-up by name among many tensors.
+    by_name: OnceLock<Box<NameIndex>>,
 }
+
+/// The place of the first tensor that has each name.
+#[derive(Default)]
+struct NameIndex(HashMap<CompactString, usize>);
+
+/// Up to this many tensors, comparing every name is faster than hashing one.
+const FEW_TENSORS: usize = 16;
 
 impl Message {
     /// A message with no metadata and no tensors.
@@ -46,6 +58,9 @@ impl Message {
     /// Appends a tensor. Sending fails if two tensors share a name, unless it is empty.
     #[must_use]
     pub fn with_tensor(mut self, name: impl AsRef<str>, tensor: Tensor) -> Self {
+        if let Some(index) = self.0.by_name.get_mut() {
+            index.add(name.as_ref(), self.0.tensors.len());
+        }
         self.0.descriptor.push(name.as_ref(), tensor.spec().clone(), tensor.encoding());
         self.0.tensors.push(tensor);
         self
@@ -58,8 +73,8 @@ impl Message {
 
     /// The tensor called `name`, or an error that lists the names that there are.
     pub fn tensor(&self, name: &str) -> Result<&Tensor> {
-        if let Some((_, tensor)) = self.tensors().find(|(found, _)| *found == name) {
-            return Ok(tensor);
+        if let Some(place) = self.place_of(name) {
+            return Ok(&self.0.tensors[place]);
         }
         let some: Vec<_> = self.tensors().map(|(name, _)| name).take(8).collect();
         let more = if self.0.tensors.len() > some.len() { " and more" } else { "" };
@@ -87,6 +102,7 @@ impl Message {
         Self(Box::new(Parts {
             descriptor,
             tensors: buffers.into_iter().map(TensorMut::freeze).collect(),
+            by_name: OnceLock::new(),
         }))
     }
 
@@ -96,6 +112,53 @@ impl Message {
             buffer.as_bytes_mut()?.copy_from_slice(tensor.as_bytes()?);
         }
         Ok(Self::from_buffers(self.0.descriptor, buffers))
+    }
+
+    fn place_of(&self, name: &str) -> Option<usize> {
+        let mut names = self.0.descriptor.tensors().map(|(name, _)| name);
+        if names.len() <= FEW_TENSORS {
+            return names.position(|found| found == name);
+        }
+        let index = self.0.by_name.get_or_init(|| {
+            let mut index = Box::<NameIndex>::default();
+            for (place, name) in names.enumerate() {
+                index.add(name, place);
+            }
+            index
+        });
+        index.0.get(name).copied()
+    }
+}
+
+impl NameIndex {
+    fn add(&mut self, name: &str, place: usize) {
+        self.0.entry(name.into()).or_insert(place);
+    }
+}
+
+// The index follows from the rest, so these leave it out.
+impl Clone for Parts {
+    fn clone(&self) -> Self {
+        Self {
+            descriptor: self.descriptor.clone(),
+            tensors: self.tensors.clone(),
+            by_name: OnceLock::new(),
+        }
+    }
+}
+
+impl PartialEq for Parts {
+    fn eq(&self, other: &Self) -> bool {
+        self.descriptor == other.descriptor && self.tensors == other.tensors
+    }
+}
+
+impl fmt::Debug for Parts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Parts")
+            .field("descriptor", &self.descriptor)
+            .field("tensors", &self.tensors)
+            .finish()
     }
 }
 

@@ -3,6 +3,7 @@
 //! `docs/protocol.md` specifies the format. A connection opens with a [`Hello`] each way. A pipe
 //! opens with a [`Marker`] and then carries [`Frame`]s. A large message travels as stripes, each
 //! on its own stream behind a [`StripeHeader`], cut by a [`Layout`] and joined by an [`Assembly`].
+//! A [`CreditNotice`] changes how much may be sent ahead.
 //!
 //! ```
 //! use tensorduct::wire::{Decoder, Encoder, Frame, Limits};
@@ -33,6 +34,7 @@ mod greeting;
 mod layout;
 mod limits;
 mod message;
+mod notice;
 mod ranges;
 mod stripe;
 
@@ -44,6 +46,7 @@ pub use frame::{Frame, Reason};
 pub use greeting::{Hello, Marker};
 pub use layout::Layout;
 pub use limits::Limits;
+pub use notice::CreditNotice;
 pub use stripe::StripeHeader;
 
 pub(crate) use cursor::Cursor;

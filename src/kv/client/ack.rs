@@ -151,12 +151,16 @@ impl fmt::Display for PushError {
     }
 }
 
-impl std::error::Error for PushError {}
+impl std::error::Error for PushError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.cause()?)
+    }
+}
 
 impl From<PushError> for Error {
     fn from(error: PushError) -> Self {
         let (kind, rank) =
             error.cause().map_or((ErrorKind::Aborted, None), |cause| (cause.kind(), cause.rank()));
-        Self::new(kind, error).about_rank(rank)
+        Self::new(kind, &error).about_rank(rank).with_source(error)
     }
 }

@@ -19,6 +19,7 @@ use super::ack::{Outcome, Ticket};
 use crate::{
     Error, ErrorKind, Result,
     kv::protocol::{Addressed, Answer, ClientId, Push, Session, Step},
+    pipe::ServiceTasks,
     rpc::{self, CallError, CallReceiver, CallSender, Method},
     sync::{bounded, lock},
 };
@@ -89,6 +90,7 @@ impl Link {
         (client, rank): (ClientId, Option<u32>),
         deadline: Instant,
         patience: Duration,
+        tasks: ServiceTasks,
     ) -> Result<(Arc<Self>, impl Future<Output = ()>)> {
         let queue = Mutex::new(Queue { connected: true, ..Queue::default() });
         let mut link = Self {
@@ -103,11 +105,15 @@ impl Link {
             reported: watch::Sender::new(0),
             abandoned: watch::Sender::new(None),
         };
-        let (stream, incarnation, _) =
-            link.open(None, deadline).await.map_err(|error| link.blame(error))?;
+        let opened = tokio::select! {
+            biased;
+            error = tasks.stopping() => Err(error),
+            opened = link.open(None, deadline) => opened,
+        };
+        let (stream, incarnation, _) = opened.map_err(|error| link.blame(error))?;
         link.incarnation = incarnation;
         let link = Arc::new(link);
-        Ok((link.clone(), link.run(stream, patience)))
+        Ok((link.clone(), link.run(stream, patience, tasks)))
     }
 
     /// Queues a step. Without a push, it only proves that the session is up. If the link is dead,
@@ -226,8 +232,18 @@ impl Link {
         lock(&self.queue).settled
     }
 
-    async fn run(self: Arc<Self>, stream: Stream, patience: Duration) {
+    /// The link's task. It ends when the link is closed or dead, or its endpoint shuts down.
+    async fn run(self: Arc<Self>, stream: Stream, patience: Duration, tasks: ServiceTasks) {
         let _on_exit = FailRemainingSteps(&self);
+        tokio::select! {
+            biased;
+            error = tasks.stopping() => lock(&self.queue).dead = Some(error),
+            () = self.keep_session(stream, patience) => {}
+        }
+    }
+
+    /// Sees steps through on `stream`, and on a new one whenever it breaks.
+    async fn keep_session(&self, stream: Stream, patience: Duration) {
         let mut stream = Some(stream);
         // How many streams in a row have broken with this many steps settled.
         let mut stuck = (0, 0);
@@ -343,12 +359,8 @@ impl Link {
                 Err(_) => {}
             }
             if Instant::now() >= deadline {
-                let port = self.rpc.address().port();
-                let why = last.map_or("no answer".to_owned(), |error| error.message().to_owned());
-                let text = format!(
-                    "cannot reach the KV server: {why}; check that it is running and that UDP port {port} is open to it"
-                );
-                return Err(Error::new(ErrorKind::Unreachable, text));
+                let cause = Error::unreachable(self.rpc.address(), self.rpc.setback().or(last));
+                return Err(cause.context("cannot reach the KV server"));
             }
             sleep(Duration::from_millis(100)).await;
         }

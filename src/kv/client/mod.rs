@@ -112,11 +112,15 @@ impl Client {
             (Instant::now() + config.connect_timeout, config.liveness_timeout / 2);
         let connects: Vec<_> = (0..)
             .zip(clients)
-            .map(|(id, rpc)| Link::connect(id, rpc, who, deadline, patience))
+            .map(|(id, rpc)| {
+                Link::connect(id, rpc, who, deadline, patience, endpoint.service_tasks())
+            })
             .collect();
         let (links, work): (Vec<_>, Vec<_>) = try_join_all(connects).await?.into_iter().unzip();
         let tasks = TaskTracker::new();
-        work.into_iter().for_each(|work| drop(tasks.spawn_on(work, endpoint.runtime())));
+        for work in work {
+            endpoint.service_tasks().spawn(tasks.track_future(work));
+        }
         tasks.close();
         let room = Arc::new(Semaphore::new(WINDOW_KIB));
         let inner =

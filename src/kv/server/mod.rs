@@ -65,7 +65,7 @@ impl Server {
             incarnation: rand::random(),
             sessions: sessions::Sessions::new(config.clients),
             tables: Arc::new(tables::Tables::new(config)),
-            sharing: sharing::Sharing::default(),
+            sharing: sharing::Sharing::new(endpoint.service_tasks()),
             asked_to_stop: CancellationToken::new(),
             closing: CancellationToken::new(),
         });

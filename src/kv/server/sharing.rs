@@ -16,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     Result, SharedTensor,
     kv::protocol::Pass,
+    pipe::ServiceTasks,
     shm::{Channel, Door},
     sync::lock,
 };
@@ -26,20 +27,25 @@ const PATIENCE: Duration = Duration::from_secs(30);
 type Passes = Arc<Mutex<HashMap<[u64; 2], (SharedTensor, Instant)>>>;
 
 /// The socket is bound when the first pass is asked for.
-#[derive(Default)]
 pub(super) struct Sharing {
+    tasks: ServiceTasks,
     passes: Passes,
     door: Mutex<Option<(String, AbortOnDropHandle<()>)>>,
 }
 
 impl Sharing {
+    pub(super) fn new(tasks: ServiceTasks) -> Self {
+        Self { tasks, passes: Passes::default(), door: Mutex::default() }
+    }
+
     pub(super) fn issue(&self, segment: SharedTensor) -> Result<Pass> {
         let mut door = lock(&self.door);
         let (name, _) = match &mut *door {
             Some(open) => open,
             closed => {
                 let name = format!("kv-{:016x}", rand::random::<u64>());
-                let task = tokio::spawn(serve(Door::bind(&name)?, self.passes.clone()));
+                let serve = serve(Door::bind(&name)?, self.passes.clone(), self.tasks.clone());
+                let task = tokio::spawn(self.tasks.track(serve));
                 closed.insert((name, AbortOnDropHandle::new(task)))
             }
         };
@@ -49,10 +55,11 @@ impl Sharing {
     }
 }
 
-async fn serve(door: Door, passes: Passes) {
+async fn serve(door: Door, passes: Passes, tasks: ServiceTasks) {
     let (mut visitors, mut sweep) = (FuturesUnordered::new(), tokio::time::interval(PATIENCE));
     loop {
         tokio::select! {
+            _ = tasks.stopping() => return,
             Some(_) = visitors.next() => {}
             _ = sweep.tick() => lock(&passes).retain(|_, (_, issued)| issued.elapsed() < PATIENCE),
             channel = door.accept() => match channel {

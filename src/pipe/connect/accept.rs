@@ -9,12 +9,12 @@ use super::hello::{self, NO_TOKEN, Token};
 use crate::{
     Error, ErrorKind, Result,
     pipe::{
-        context::EndpointContext,
+        context::{EndpointContext, Lease},
         driver::{MAX_STRIPES, OnNewPipe, PrimaryDriver, run_lane},
         session::{Peer, Session},
     },
     sync::lock,
-    transport::Connection,
+    transport::{Arrival, Connection},
 };
 
 /// An endpoint's sessions with its clients, by the token with which lanes join them.
@@ -23,7 +23,7 @@ pub(super) struct ServerSessions(Mutex<HashMap<Token, Weak<Session>>>);
 
 /// What a connection turns out to be.
 enum Role {
-    Primary(Arc<Session>, Token),
+    Primary(Arc<Session>, Token, Lease),
     /// With the session's number for it.
     Lane(Arc<Session>, u64),
 }
@@ -32,15 +32,16 @@ enum Role {
 pub(super) async fn serve(
     context: Arc<EndpointContext>,
     sessions: Arc<ServerSessions>,
-    mut conn: Connection,
+    arrival: Arrival,
     on_new_pipe: OnNewPipe,
 ) {
+    let Some(mut conn) = Connection::accept_from(arrival) else { return };
     let greeting = hello::within_limit(&context, greet_client(&context, &sessions, &mut conn));
     match context.stopping.run_until_cancelled(greeting).await {
-        Some(Ok(Role::Primary(session, token))) => {
+        Some(Ok(Role::Primary(session, token, lease))) => {
             // The hello leaves in the driver's first turn, so no lane can come before this.
             lock(&sessions.0).insert(token, Arc::downgrade(&session));
-            PrimaryDriver::new(context, conn, session, Some(on_new_pipe)).run().await;
+            PrimaryDriver::new(context, conn, session, lease, Some(on_new_pipe)).run().await;
             lock(&sessions.0).remove(&token);
         }
         Some(Ok(Role::Lane(session, id))) => run_lane(context, session, id, conn).await,
@@ -70,11 +71,12 @@ async fn greet_client(
         let mut token = NO_TOKEN;
         aws_lc_rs::rand::fill(&mut token)
             .map_err(|_| Error::new(ErrorKind::Io, "the system gave no random bytes"))?;
-        conn.admit(context.config.max_pipes, MAX_STRIPES)?;
-        hello::send(context, conn, token)?;
+        conn.admit(context.config.pipes_allowed(), MAX_STRIPES)?;
+        let lease = context.budget.lease();
+        hello::send(context, conn, token, Some(&lease))?;
         let peer = Peer::accepted(identity, conn.remote_addr());
-        let session = Session::new(peer, context.config.memory_budget, &theirs, conn.stats());
-        return Ok(Role::Primary(Arc::new(session), token));
+        let session = hello::session(conn, peer, &lease, &theirs);
+        return Ok(Role::Primary(session, token, lease));
     }
 
     let session = lock(&sessions.0).get(&theirs.token).and_then(Weak::upgrade);
@@ -84,7 +86,7 @@ async fn greet_client(
     })?;
     // The hello is only queued: if the lane is refused after all, the close goes in its place.
     conn.admit(0, MAX_STRIPES)?;
-    hello::send(context, conn, NO_TOKEN)?;
+    hello::send(context, conn, NO_TOKEN, None)?;
     let id = session.with(|state| state.add_lane()).ok_or_else(|| {
         Error::new(ErrorKind::Overloaded, "the connection has all the lanes that it may")
     })?;

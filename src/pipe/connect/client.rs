@@ -8,11 +8,11 @@ use super::hello::{self, NO_TOKEN, Token};
 use crate::{
     Address, Error, ErrorKind, Identity, Result,
     pipe::{
-        context::EndpointContext,
+        context::{EndpointContext, Lease},
         driver::{MAX_STRIPES, PrimaryDriver, run_lane},
         session::{Peer, Session},
     },
-    transport::{Connection, Port},
+    transport::Connection,
     wire::Hello,
 };
 
@@ -20,13 +20,22 @@ use crate::{
 const FIRST_LANE_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_LANE_PAUSE: Duration = Duration::from_secs(60);
 
+/// What a connection is for.
+#[derive(Clone, Copy)]
+enum Role<'a> {
+    Primary(&'a Lease),
+    /// With the identity that the server must have, and the session's token.
+    Lane(&'a Identity, Token),
+}
+
 /// Finishes a connection that the server has answered, and leaves tasks to run it and its lanes.
 pub(super) async fn start_session(
     context: &Arc<EndpointContext>,
     mut conn: Connection,
     address: &Address,
 ) -> Result<Arc<Session>> {
-    let (identity, theirs) = match greet_server(context, &mut conn, None).await {
+    let lease = context.budget.lease();
+    let (identity, theirs) = match greet_server(context, &mut conn, Role::Primary(&lease)).await {
         Ok(greeted) => greeted,
         Err(error) => {
             context.transport.spawn(hello::refuse(context.clone(), conn, error.clone()));
@@ -34,8 +43,8 @@ pub(super) async fn start_session(
         }
     };
     let peer = Peer::dialled(identity, conn.remote_addr(), address);
-    let session = Arc::new(Session::new(peer, context.config.memory_budget, &theirs, conn.stats()));
-    let driver = PrimaryDriver::new(context.clone(), conn, session.clone(), None);
+    let session = hello::session(&conn, peer, &lease, &theirs);
+    let driver = PrimaryDriver::new(context.clone(), conn, session.clone(), lease, None);
     context.transport.spawn(driver.run());
 
     // A server that takes no lanes gives no token.
@@ -57,8 +66,9 @@ async fn keep_lane(
     token: Token,
 ) {
     let join = async || {
-        let mut conn = Port::dial(&context.transport, session.peer.addr(), address.server_name())?;
-        greet_server(&context, &mut conn, Some((session.peer.identity(), token))).await?;
+        let mut conn =
+            Connection::dial(&context.transport, session.peer.addr(), address.server_name())?;
+        greet_server(&context, &mut conn, Role::Lane(session.peer.identity(), token)).await?;
         Ok::<_, Error>(conn)
     };
     let mut pause = FIRST_LANE_PAUSE;
@@ -77,22 +87,23 @@ async fn keep_lane(
     }
 }
 
-/// For a lane, `session` gives the identity that the server must have, and the token.
-///
 /// A TLS 1.3 client is done before the server has checked its certificate, so only the server's
 /// hello shows that it was accepted.
 async fn greet_server(
     context: &EndpointContext,
     conn: &mut Connection,
-    session: Option<(&Identity, Token)>,
+    role: Role<'_>,
 ) -> Result<(Identity, Hello)> {
     hello::within_limit(context, async {
         let identity = hello::authenticate(context, conn).await?;
-        if session.is_some_and(|(expected, _)| *expected != identity) {
+        if matches!(role, Role::Lane(expected, _) if *expected != identity) {
             return Err(Error::new(ErrorKind::Refused, "the lane has reached another server"));
         }
         conn.admit(0, MAX_STRIPES)?;
-        hello::send(context, conn, session.map_or(NO_TOKEN, |(_, token)| token))?;
+        match role {
+            Role::Primary(lease) => hello::send(context, conn, NO_TOKEN, Some(lease))?,
+            Role::Lane(_, token) => hello::send(context, conn, token, None)?,
+        }
         let theirs = hello::receive(conn).await?;
         // All lanes fill the server's one socket.
         conn.set_peer_buffer(theirs.socket_buffer / context.config.lanes as u32);

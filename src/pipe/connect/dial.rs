@@ -1,31 +1,18 @@
-//! Reaching a server: finding its addresses, trying them with backoff, and sharing the result.
+//! Reaching a server: finding its addresses, and trying them with backoff.
 
-use std::{
-    collections::HashMap,
-    net::SocketAddr,
-    pin::pin,
-    sync::{Arc, Mutex, Weak},
-    time::Duration,
-};
+use std::{net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use futures::{
     Stream, StreamExt,
     stream::{self, FuturesUnordered},
 };
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 
 use super::client;
 use crate::{
     Address, Error, ErrorKind, Result,
-    pipe::{
-        context::{EndpointContext, shut_down},
-        session::Session,
-    },
-    sync::lock,
-    transport::{Connection, Port},
+    pipe::{context::EndpointContext, session::Session},
+    transport::Connection,
 };
 
 /// The head start of each of a name's addresses over the next (RFC 8305, section 5).
@@ -37,124 +24,15 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// How long one try waits for any answer. Later tries overlap it.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// An endpoint's session with each server, which all pipes to that server share.
-#[derive(Default)]
-pub(super) struct ClientSessions(Mutex<HashMap<Address, watch::Receiver<Progress>>>);
+/// How soon a try first asks whether the system or the network has refused its packets.
+const FIRST_LOOK: Duration = Duration::from_millis(5);
 
-#[derive(Clone)]
-enum Progress {
-    /// With the last failure other than silence.
-    Trying(Option<Error>),
-    Connected(Weak<Session>),
-    Failed(Error),
-}
-
-impl ClientSessions {
-    /// The connection to `address`, made now if there is none.
-    pub(super) async fn session(
-        &self,
-        context: &Arc<EndpointContext>,
-        address: &Address,
-    ) -> Result<Arc<Session>> {
-        let live = lock(&self.0).get(address).and_then(|link| link.borrow().session());
-        match live {
-            Some(session) => Ok(session),
-            // Boxed, so that the usual case has a small future.
-            None => {
-                Box::pin(self.connect(context, address)).await.map_err(|e| e.with_peer(address))
-            }
-        }
-    }
-
-    async fn connect(
-        &self,
-        context: &Arc<EndpointContext>,
-        address: &Address,
-    ) -> Result<Arc<Session>> {
-        if address.port() == 0 {
-            return Err(Error::invalid(
-                "port 0 is only for listening; use the port that the server printed",
-            ));
-        }
-        let limit = context.config.connect_timeout;
-        let mut last = None;
-        let wait = async {
-            while !context.stopping.is_cancelled() {
-                let mut link = self.join(context, address);
-                loop {
-                    let progress = link.borrow_and_update().clone();
-                    match progress {
-                        Progress::Failed(error) => return Err(error),
-                        Progress::Trying(error) => last = error.or(last.take()),
-                        Progress::Connected(_) => match progress.session() {
-                            Some(session) => return Ok(session),
-                            None => break,
-                        },
-                    }
-                    if link.changed().await.is_err() {
-                        // The task gave up before this caller's deadline, or its runtime ended.
-                        sleep(Duration::from_millis(10)).await;
-                        break;
-                    }
-                }
-            }
-            Err(shut_down())
-        };
-        let result = timeout(limit, wait).await;
-        result.unwrap_or_else(|_| {
-            let port = address.port();
-            let advice =
-                format!("check that the server is running and that UDP port {port} is open to it");
-            let text = match last {
-                None => format!("no answer within {limit:?}; {advice}"),
-                Some(last) => {
-                    format!("cannot connect within {limit:?}: {}; {advice}", last.message())
-                }
-            };
-            Err(Error::new(ErrorKind::Unreachable, text))
-        })
-    }
-
-    /// Connecting is a task, so that callers whose deadlines are shorter than a handshake still
-    /// leave a connection for those that follow.
-    fn join(&self, context: &Arc<EndpointContext>, address: &Address) -> watch::Receiver<Progress> {
-        let mut links = lock(&self.0);
-        links.retain(|_, link| {
-            let running = link.has_changed().is_ok();
-            let progress = link.borrow();
-            (running && matches!(*progress, Progress::Trying(_))) || progress.session().is_some()
-        });
-        let start = || {
-            let (progress, link) = watch::channel(Progress::Trying(None));
-            let (owned, address) = (context.clone(), address.clone());
-            context.transport.spawn(async move {
-                let dialling =
-                    timeout(owned.config.connect_timeout, dial(&owned, &address, &progress));
-                if let Some(Ok(result)) = owned.stopping.run_until_cancelled(dialling).await {
-                    progress.send_replace(match result {
-                        Ok(session) => Progress::Connected(Arc::downgrade(&session)),
-                        Err(error) => Progress::Failed(error),
-                    });
-                }
-            });
-            link
-        };
-        links.entry(address.clone()).or_insert_with(start).clone()
-    }
-}
-
-impl Progress {
-    fn session(&self) -> Option<Arc<Session>> {
-        let Self::Connected(session) = self else { return None };
-        session.upgrade().filter(|session| session.is_open())
-    }
-}
-
-/// Tries until it succeeds, or fails in a way that trying again cannot mend.
-async fn dial(
+/// Tries until it succeeds, or fails in a way that trying again cannot mend. `on_setback` hears of
+/// every other failure that has a known cause.
+pub(super) async fn dial(
     context: &Arc<EndpointContext>,
     address: &Address,
-    progress: &watch::Sender<Progress>,
+    on_setback: impl Fn(Error),
 ) -> Result<Arc<Session>> {
     let mut candidates = pin!(candidates(context, address));
     let mut tries = FuturesUnordered::new();
@@ -170,9 +48,10 @@ async fn dial(
                 }
             }
             Some(candidate) = candidates.next() => {
-                match candidate.and_then(|to| Port::dial(&context.transport, to, address.server_name())) {
+                let name = address.server_name();
+                match candidate.and_then(|to| Connection::dial(&context.transport, to, name)) {
                     Ok(conn) => {
-                        tries.push(first_answer(conn));
+                        tries.push(first_answer(conn, &on_setback));
                         continue;
                     }
                     Err(error) => error,
@@ -184,12 +63,23 @@ async fn dial(
             return Err(error);
         }
         tracing::debug!(%address, %error, "cannot connect yet");
-        progress.send_replace(Progress::Trying(Some(error)));
+        on_setback(error);
     }
 }
 
-async fn first_answer(mut conn: Connection) -> Option<Connection> {
-    timeout(PATIENCE, conn.answered()).await.ok().map(|()| conn)
+/// The connection, once the server has answered. An obstacle does not end the try, since the server
+/// may be starting, and anyone on the path can forge a report of one.
+async fn first_answer(mut conn: Connection, on_setback: impl Fn(Error)) -> Option<Connection> {
+    let wait = async {
+        let mut pause = FIRST_LOOK;
+        while timeout(pause, conn.answered()).await.is_err() {
+            if let Some(obstacle) = conn.obstacle() {
+                on_setback(obstacle);
+            }
+            pause *= 2;
+        }
+    };
+    timeout(PATIENCE, wait).await.ok().map(|()| conn)
 }
 
 /// Each address of the server when its turn comes, round after round, resolved anew for each.

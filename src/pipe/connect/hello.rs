@@ -6,7 +6,10 @@ use tokio::time::timeout;
 
 use crate::{
     Error, ErrorKind, Identity, Result,
-    pipe::context::EndpointContext,
+    pipe::{
+        context::{EndpointContext, Lease},
+        session::{Peer, Session},
+    },
     transport::{Connection, Event, Read},
     wire::{Hello, Reason},
 };
@@ -51,10 +54,18 @@ pub(super) async fn authenticate(
     Ok(identity)
 }
 
-/// Queues our hello, which leaves in the connection's next turn.
-pub(super) fn send(context: &EndpointContext, conn: &mut Connection, token: Token) -> Result<()> {
+/// Queues our hello, which leaves in the connection's next turn. A lane has no `lease`.
+pub(super) fn send(
+    context: &EndpointContext,
+    conn: &mut Connection,
+    token: Token,
+    lease: Option<&Lease>,
+) -> Result<()> {
     let config = &context.config;
-    let mut hello = Hello::new(config.limits, config.memory_budget, config.max_pipes);
+    let mut hello =
+        Hello::new(config.limits, lease.map_or(0, Lease::first_credit), config.pipes_allowed());
+    hello.capabilities = Hello::CREDIT_NOTICES;
+    hello.largest_budget = Some(config.memory_budget);
     hello.token = token;
     hello.socket_buffer = conn.stats().receive_buffer.try_into().unwrap_or(u32::MAX);
     let mut chunks = VecDeque::from([hello.encode()]);
@@ -85,6 +96,19 @@ pub(super) async fn receive(conn: &mut Connection) -> Result<Hello> {
         })
     })
     .await
+}
+
+/// The session of a primary connection whose hellos have crossed.
+pub(super) fn session(
+    conn: &Connection,
+    peer: Peer,
+    lease: &Lease,
+    theirs: &Hello,
+) -> Arc<Session> {
+    if theirs.capabilities & Hello::CREDIT_NOTICES != 0 {
+        lease.make_adjustable();
+    }
+    Arc::new(Session::new(peer, lease.first_credit(), lease.usage(), theirs, conn.stats()))
 }
 
 /// Closes a connection whose handshake failed, and tells the peer why.

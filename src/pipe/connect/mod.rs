@@ -2,6 +2,7 @@
 
 mod accept;
 mod client;
+mod client_sessions;
 mod dial;
 mod hello;
 mod node;

@@ -1,55 +1,55 @@
 //! An endpoint's sessions and ports, which last as long as the application holds any handle.
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
 
-use tokio::runtime::Handle;
-use tokio_util::sync::CancellationToken;
+use tokio::time::timeout;
 
 use super::{
-    dial::ClientSessions,
+    client_sessions::ClientSessions,
     services::{ListeningPorts, Service},
 };
 use crate::{
-    Address, Credentials, Error, Result,
+    Address, Credentials, Result,
     pipe::{
-        context::{Config, EndpointContext, IoThreads},
+        context::{Config, EndpointContext, ServiceTasks, runtime_ended, shut_down},
         session::NewPipe,
     },
-    transport::Transport,
     wire::Marker,
 };
+
+/// How long past the grace period a shutdown waits for the tasks of services. They end at once if
+/// they are polled, but one may be on a runtime that nobody drives.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
 
 /// What every public handle keeps alive. No task of a connection holds it, so its drop means that
 /// nobody is left to use the endpoint, and starts the shutdown.
 pub(in crate::pipe) struct Node {
     pub(in crate::pipe) context: Arc<EndpointContext>,
-    sessions: ClientSessions,
-    ports: ListeningPorts,
-    /// Cancelled when the dedicated I/O threads have ended, if there are any.
-    threads_gone: Option<CancellationToken>,
+    pub(in crate::pipe) sessions: ClientSessions,
+    ports: Arc<ListeningPorts>,
+}
+
+/// The task that sees a shutdown through. If it is dropped before one has begun, the runtime has
+/// ended, and nothing may be left waiting for the other tasks that ended with it.
+struct Supervisor {
+    context: Arc<EndpointContext>,
+    ports: Arc<ListeningPorts>,
 }
 
 impl Node {
     pub(in crate::pipe) fn new(credentials: Credentials, config: Config) -> Result<Self> {
-        let settings = config.settings()?;
-        let current = Handle::try_current()
-            .map_err(|_| Error::invalid("make and use the endpoint inside a tokio runtime"))?;
-        let threads = match config.io_threads {
-            0 => None,
-            count => Some(IoThreads::start(count)?),
-        };
-        let runtime = threads.as_ref().map_or(current, |threads| threads.runtime.clone());
-        let transport = Arc::new(Transport::new(credentials, settings, runtime)?);
-        let tasks = transport.tasks.clone();
-        let threads_gone =
-            threads.map(|threads| threads.run_until(async move { tasks.wait().await }));
-        let context = EndpointContext { transport, config, stopping: CancellationToken::new() };
-        Ok(Self {
-            context: Arc::new(context),
-            sessions: ClientSessions::default(),
-            ports: ListeningPorts::new(),
-            threads_gone,
-        })
+        let context = Arc::new(EndpointContext::new(credentials, config)?);
+        let ports = Arc::new(ListeningPorts::new());
+        let supervisor = Supervisor { context: context.clone(), ports: ports.clone() };
+        context.transport.runtime.spawn(supervisor.run());
+        // A runtime that has ended drops a new task at once.
+        match context.stop_reason() {
+            Some(error) => Err(error),
+            None => Ok(Self { context, sessions: ClientSessions::default(), ports }),
+        }
     }
 
     /// Opens a pipe. Unless `patient`, a connection that has no room for another is an error.
@@ -70,8 +70,14 @@ impl Node {
     }
 
     /// Offers the service `name` on `address`.
-    pub(in crate::pipe) async fn listen(&self, address: &Address, name: &str) -> Result<Service> {
-        let addrs = self.context.config.network.resolve(address).await?;
+    pub(in crate::pipe) async fn listen(&self, address: Address, name: &str) -> Result<Service> {
+        let addrs = match address.socket_addr() {
+            Some(literal) => vec![literal],
+            None => {
+                let network = self.context.config.network.clone();
+                self.context.run(async move { network.resolve(&address).await }).await?
+            }
+        };
         let service = self.ports.offer(&self.context, &addrs, name)?;
         tracing::debug!(addr = %service.addr(), service = name, "listening");
         Ok(service)
@@ -79,15 +85,21 @@ impl Node {
 
     /// Starts the shutdown, and waits for every task and thread to end.
     pub(in crate::pipe) async fn shut_down(&self) {
+        // An RPC handler cannot wait for itself, so it waits for the network alone.
+        let from_handler = ServiceTasks(self.context.clone()).includes_caller();
+        self.context.stopped_by_service.fetch_or(from_handler, SeqCst);
         self.stop();
-        self.context.transport.tasks.wait().await;
-        if let Some(gone) = &self.threads_gone {
+        if from_handler {
+            return self.context.transport.tasks.wait().await;
+        }
+        self.context.tasks_gone.cancelled().await;
+        if let Some(gone) = &self.context.threads_gone {
             gone.cancelled().await;
         }
     }
 
     fn stop(&self) {
-        self.context.stopping.cancel();
+        self.context.stop(shut_down());
         self.ports.close();
         self.context.transport.tasks.close();
     }
@@ -96,5 +108,24 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         self.stop();
+    }
+}
+
+impl Supervisor {
+    async fn run(self) {
+        let context = &self.context;
+        context.stopping.cancelled().await;
+        context.service_tasks.close();
+        let limit = context.config.shutdown_grace + LAST_CHANCE;
+        let _ = timeout(limit, context.service_tasks.wait()).await;
+        context.transport.tasks.wait().await;
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        self.context.stop(runtime_ended());
+        self.ports.close();
+        self.context.tasks_gone.cancel();
     }
 }

@@ -107,7 +107,8 @@ impl ListeningPorts {
         name: &str,
     ) -> Result<Service> {
         let mut ports = lock(&self.ports);
-        let ports = ports.as_mut().ok_or_else(shut_down)?;
+        let ports =
+            ports.as_mut().ok_or_else(|| context.stop_reason().unwrap_or_else(shut_down))?;
         ports.retain(|known| known.port.strong_count() > 0);
         let mut matching = ports.iter().filter(|known| addrs.contains(&known.addr));
         let found = matching.find_map(|known| Some((known.clone(), known.port.upgrade()?)));
@@ -156,12 +157,12 @@ impl ListeningPorts {
         let context = context.clone();
         let sessions = self.sessions.clone();
         let listening = listening.clone();
-        port.set_acceptor(Some(Arc::new(move |conn| {
+        port.set_acceptor(Some(Arc::new(move |arrival| {
             let listening = listening.clone();
             context.transport.spawn(accept::serve(
                 context.clone(),
                 sessions.clone(),
-                conn,
+                arrival,
                 Box::new(move |marker, pipe| listening.dispatch(marker.service(), pipe)),
             ));
         })));

@@ -2,13 +2,18 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use tokio::runtime::Handle;
+
 use crate::{
     Congestion, Error, Identity, Limits, Result,
     transport::{Network, Settings},
     wire::{MAX_LANES, RESERVE},
 };
 
-/// Settings for an [`Endpoint`](crate::Endpoint). The defaults need no tuning for any link.
+/// Settings for an [`Endpoint`](crate::Endpoint).
+///
+/// The defaults fill any link from 10 Mbit/s to 10 Gbit/s. Only a run of small messages on the
+/// fastest and longest of those needs a larger [`memory_budget`](Self::memory_budget).
 ///
 /// ```
 /// use std::time::Duration;
@@ -24,11 +29,14 @@ pub struct Config {
     pub(crate) connect_timeout: Duration,
     pub(crate) liveness_timeout: Duration,
     pub(crate) shutdown_grace: Duration,
+    pub(in crate::pipe) idle_timeout: Duration,
     pub(crate) limits: Limits,
     pub(in crate::pipe) memory_budget: u64,
+    endpoint_memory_budget: Option<u64>,
     pub(crate) queue_bytes: u64,
-    pub(in crate::pipe) max_pipes: u32,
-    pub(in crate::pipe) io_threads: usize,
+    max_pipes: usize,
+    pub(super) io_threads: usize,
+    pub(super) runtime: Option<Handle>,
     pub(in crate::pipe) lanes: usize,
     congestion: Congestion,
     max_connections: usize,
@@ -36,6 +44,9 @@ pub struct Config {
     authorize: Option<Authorize>,
     pub(crate) network: Network,
 }
+
+/// More than any host has. Budgets are capped at it, so that sums of them cannot overflow.
+const MOST_MEMORY: u64 = 1 << 60;
 
 #[derive(Clone)]
 struct Authorize(Arc<dyn Fn(&Identity) -> bool + Send + Sync>);
@@ -46,11 +57,14 @@ impl Default for Config {
             connect_timeout: Duration::from_secs(30),
             liveness_timeout: Duration::from_secs(20),
             shutdown_grace: Duration::from_secs(5),
+            idle_timeout: Duration::from_secs(60),
             limits: Limits::default(),
             memory_budget: 256 << 20,
+            endpoint_memory_budget: None,
             queue_bytes: 256 << 20,
             max_pipes: 1024,
             io_threads: 0,
+            runtime: None,
             lanes: 1,
             congestion: Congestion::default(),
             max_connections: 4096,
@@ -83,6 +97,15 @@ impl Config {
         self
     }
 
+    /// Sets how long a connection stays open with no pipe. The default is 60 s. The next use makes
+    /// a new connection, which costs a handshake and has to learn the path's rate again.
+    ///
+    /// The client closes it. A server whose port is full closes one after twice its own timeout.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.idle_timeout = crate::sync::bounded(timeout);
+        self
+    }
+
     /// Sets the largest message that this endpoint accepts.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
@@ -94,7 +117,22 @@ impl Config {
     /// no more than its path needs; each also has 32 KiB of its own, and may hold the descriptor
     /// of one message that waits to be asked for.
     pub fn memory_budget(mut self, bytes: u64) -> Self {
-        self.memory_budget = bytes;
+        self.memory_budget = bytes.min(MOST_MEMORY);
+        self
+    }
+
+    /// Sets the most bytes that all connections together may send ahead of what the application
+    /// has asked for. The default is 1 GiB, or four times [`memory_budget`](Self::memory_budget) or
+    /// [`queue_bytes`](Self::queue_bytes) if that is more.
+    ///
+    /// Connections that are busy share it evenly, and a sender whose share is spent waits. A
+    /// message that the application is waiting for never needs a share, so none starves.
+    ///
+    /// Every pipe may still fill its own 32 KiB. If thousands of unread pipes take the total
+    /// 64 MiB past the budget, a further message from a connection that has more than its share of
+    /// them aborts its pipe with [`Overloaded`](crate::ErrorKind::Overloaded).
+    pub fn endpoint_memory_budget(mut self, bytes: u64) -> Self {
+        self.endpoint_memory_budget = Some(bytes.min(MOST_MEMORY));
         self
     }
 
@@ -109,7 +147,7 @@ impl Config {
     /// Sets how many pipes a client may have open on one connection; more wait their turn. The
     /// default is 1,024, whose own credit comes to 32 MiB.
     pub fn max_pipes(mut self, count: usize) -> Self {
-        self.max_pipes = count.try_into().unwrap_or(u32::MAX);
+        self.max_pipes = count;
         self
     }
 
@@ -129,7 +167,7 @@ impl Config {
     /// Sets how many connections this endpoint makes to each server, from 1, the default, to 64.
     ///
     /// Large messages are spread over them in both directions, which helps where a network caps
-    /// each flow or one core is the limit. Each comes from its own port, and counts toward the
+    /// each flow. Each comes from its own port, and counts toward the
     /// server's [`max_connections`](Self::max_connections). One that fails loses no data.
     pub fn lanes(mut self, count: usize) -> Self {
         self.lanes = count;
@@ -147,6 +185,26 @@ impl Config {
     /// step may: an endpoint that is not polled looks dead to its peers.
     pub fn io_threads(mut self, count: usize) -> Self {
         self.io_threads = count;
+        self
+    }
+
+    /// Runs the network on `runtime`, which needs timers and I/O, instead of on the current one.
+    ///
+    /// The endpoint can then be made, and its pipes used, from any thread and any executor. If the
+    /// runtime ends, so does the endpoint. This and [`io_threads`](Self::io_threads) exclude each
+    /// other.
+    ///
+    /// ```
+    /// use tensorduct::{ClusterKey, Config, Credentials, Endpoint};
+    ///
+    /// let runtime = tokio::runtime::Runtime::new()?;
+    /// let config = Config::default().runtime(runtime.handle().clone());
+    /// let endpoint = Endpoint::with_config(Credentials::from_key(ClusterKey::generate()?), config)?;
+    /// runtime.block_on(endpoint.shutdown());
+    /// # Ok::<(), tensorduct::Error>(())
+    /// ```
+    pub fn runtime(mut self, runtime: Handle) -> Self {
+        self.runtime = Some(runtime);
         self
     }
 
@@ -171,6 +229,17 @@ impl Config {
         self.liveness_timeout * 10
     }
 
+    /// The limit on pipes, which [`settings`](Self::settings) has checked.
+    pub(in crate::pipe) fn pipes_allowed(&self) -> u32 {
+        self.max_pipes as u32
+    }
+
+    /// The endpoint's memory budget, as it was set or by default.
+    pub(super) fn total_memory(&self) -> u64 {
+        let default = self.memory_budget.max(self.queue_bytes).clamp(256 << 20, MOST_MEMORY) * 4;
+        self.endpoint_memory_budget.unwrap_or(default)
+    }
+
     pub(in crate::pipe) fn allows(&self, identity: &Identity) -> bool {
         self.authorize.as_ref().is_none_or(|allow| (allow.0)(identity))
     }
@@ -186,11 +255,21 @@ impl Config {
             "liveness_timeout must be at least 10ms",
             &liveness,
         )?;
+        check(
+            self.idle_timeout >= Duration::from_millis(10),
+            "idle_timeout must be at least 10ms",
+            &self.idle_timeout,
+        )?;
+        check(
+            self.runtime.is_none() || io_threads == 0,
+            "with a runtime named, io_threads must be 0",
+            &io_threads,
+        )?;
         check((1..=1 << 16).contains(&max_pipes), "max_pipes must be 1 to 65536", &max_pipes)?;
         check((1..=MAX_LANES).contains(&self.lanes), "lanes must be 1 to 64", &self.lanes)?;
         check(io_threads <= 1024, "io_threads must be at most 1024", &io_threads)?;
         check(max_connections > 0, "max_connections must be at least 1", &max_connections)?;
-        let credit = self.memory_budget.saturating_add(RESERVE * u64::from(max_pipes));
+        let credit = self.memory_budget.saturating_add(RESERVE * max_pipes as u64);
         Ok(Settings {
             network: self.network.clone(),
             liveness,

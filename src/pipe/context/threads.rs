@@ -9,16 +9,16 @@ use tokio_util::sync::CancellationToken;
 use crate::{Error, Result};
 
 /// A runtime that is started, and does not yet know when to end.
-pub(in crate::pipe) struct IoThreads {
-    pub(in crate::pipe) runtime: Handle,
+pub(super) struct IoThreads {
+    pub(super) runtime: Handle,
     /// Cancelled once the runtime and its threads are gone.
-    pub(in crate::pipe) gone: CancellationToken,
+    pub(super) gone: CancellationToken,
     until: oneshot::Sender<futures::future::BoxFuture<'static, ()>>,
 }
 
 impl IoThreads {
     /// The runtime lives on a thread of its own, since none may be dropped inside another.
-    pub(in crate::pipe) fn start(count: usize) -> Result<Self> {
+    pub(super) fn start(count: usize) -> Result<Self> {
         let (started, handle) = std::sync::mpsc::channel();
         let (until, end) = oneshot::channel::<futures::future::BoxFuture<'static, ()>>();
         let gone = CancellationToken::new();
@@ -56,7 +56,7 @@ impl IoThreads {
     }
 
     /// Keeps the threads until `end`. Without this call they end when `self` is dropped.
-    pub(in crate::pipe) fn run_until(
+    pub(super) fn run_until(
         self,
         end: impl Future<Output = ()> + Send + 'static,
     ) -> CancellationToken {

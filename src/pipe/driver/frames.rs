@@ -16,7 +16,7 @@ use crate::{
         session::{Request, Session},
     },
     transport::{Connection, Read, Stream, Written},
-    wire::{Decoder, Frame, Marker},
+    wire::{CreditNotice, Decoder, Frame, Marker},
 };
 
 /// The two-way streams of a connection, one for each pipe, by the pipe's number.
@@ -183,13 +183,14 @@ impl FrameStreams {
         table.retry_waiting_stripes();
     }
 
-    /// Writes the pipes' frames, asks to be woken when there are more, and fetches any request.
+    /// Writes the pipes' frames, and asks to be woken when there are more. The same visit to the
+    /// session's lock fetches any request and any notice.
     pub(super) fn write(
         &mut self,
         conn: &mut Connection,
         session: &Session,
         cx: &Context<'_>,
-    ) -> Option<Request> {
+    ) -> (Option<Request>, Option<CreditNotice>) {
         // Left-overs go first, since a pipe's new frames are taken only after its old ones.
         let mut ids = std::mem::take(&mut self.blocked);
         ids.sort_unstable();
@@ -201,19 +202,19 @@ impl FrameStreams {
         self.blocked.clear();
 
         let path = conn.stats();
-        let request = session.with(|state| {
+        let fetched = session.with(|state| {
             state.set_path(path);
             state.table.pipes_with_frames(&mut ids);
             for &id in &ids {
                 self.take_frames(conn, &mut state.table, id);
             }
             state.register_driver(cx);
-            state.take_request()
+            (state.take_request(), state.table.connection.take_notice())
         });
         while let Some(id) = self.to_flush.pop_front() {
             self.flush(conn, id);
         }
-        request
+        fetched
     }
 
     /// Whether every pipe has written all that it will.

@@ -19,7 +19,7 @@ use crate::{
         context::EndpointContext,
         session::{Request, Session},
     },
-    transport::{Connection, Event},
+    transport::{Connection, Event, Stream},
     wire::Reason,
 };
 
@@ -119,22 +119,26 @@ impl LaneDriver {
         while let Some(stream) = conn.accept() {
             if stream != conn.first_one_way() {
                 self.stripes_in.accept(stream);
-                self.stripes_in.read(conn, &self.session, stream)?;
+                self.read_stripe(conn, stream)?;
             }
         }
         while let Some(event) = conn.event() {
             match event {
-                Event::Readable(stream) => self.stripes_in.read(conn, &self.session, stream)?,
+                Event::Readable(stream) => self.read_stripe(conn, stream)?,
                 Event::Stopped(stream) => self.stripes_out.stopped(conn, stream),
                 Event::Acknowledged(stream) => self.stripes_out.retire(stream),
-                Event::Lost(error) => {
-                    self.on_lost(&error);
-                    break;
-                }
+                Event::Lost(error) => self.on_lost(&error),
                 Event::Connected => {}
             }
         }
         self.stripes_in.start_waiting(conn, &self.session, self.patience)
+    }
+
+    fn read_stripe(&mut self, conn: &mut Connection, stream: Stream) -> Result<()> {
+        match self.stripes_in.read(conn, &self.session, stream)? {
+            None => Ok(()),
+            Some(_) => Err(Error::protocol("a credit notice came on a lane")),
+        }
     }
 
     /// It sets no timer: QUIC's own retries give a silent lane the turns in which this notices.

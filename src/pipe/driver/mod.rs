@@ -2,10 +2,12 @@
 //!
 //! Each connection is owned by one task, which takes *turns*: it reads the packets that have come,
 //! gives their contents to the session, fetches what the session has to send, and sends packets.
-//! The primary connection carries frames and stripes, and each lane only stripes.
+//! The primary connection carries frames, credit notices and stripes, and each lane only stripes.
 
 mod frames;
+mod idle;
 mod lane;
+mod notices;
 mod primary;
 mod reorder;
 mod stripes_in;

@@ -6,20 +6,28 @@ use std::{
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll, Waker},
+    time::Duration,
 };
 
-use tokio::time::{Instant, Sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout_at};
 
-use super::{frames::FrameStreams, stripes_in::StripeReceiver, stripes_out::StripeSender};
+use super::{
+    frames::FrameStreams, idle::IdleClock, notices::Notices, stripes_in::StripeReceiver,
+    stripes_out::StripeSender,
+};
 use crate::{
     Error, ErrorKind, Result,
     pipe::{
-        context::{EndpointContext, shut_down},
+        context::{EndpointContext, Lease, runtime_ended, shut_down},
         session::{NewPipe, Request, Session},
     },
     transport::{Connection, Event, Stream},
     wire::{Marker, Reason},
 };
+
+/// How often a session is checked for idleness, and for credit that it no longer needs. Credit is
+/// kept for two to three of these, which outlasts the pauses of a busy connection.
+const UPKEEP: Duration = Duration::from_secs(5);
 
 /// Takes each pipe that a client opens, with the marker that names its service.
 pub(in crate::pipe) type OnNewPipe = Box<dyn Fn(&Marker, NewPipe) + Send + Sync>;
@@ -39,6 +47,9 @@ struct Streams {
     frames: FrameStreams,
     stripes_out: StripeSender,
     stripes_in: StripeReceiver,
+    notices: Notices,
+    upkeep: Pin<Box<Sleep>>,
+    idle: IdleClock,
     /// Streams that have news, and pipes whose marker came, in this turn.
     readable: Vec<Stream>,
     new_pipes: Vec<(u64, Marker)>,
@@ -53,11 +64,15 @@ impl PrimaryDriver {
         context: Arc<EndpointContext>,
         conn: Connection,
         session: Arc<Session>,
+        lease: Lease,
         on_new_pipe: Option<OnNewPipe>,
     ) -> Self {
         let reorder_room = context.transport.settings.window;
         let streams = Streams {
             frames: FrameStreams::new(context.config.limits, reorder_room),
+            notices: Notices::new(lease),
+            upkeep: Box::pin(sleep(Duration::ZERO)),
+            idle: IdleClock::default(),
             context,
             session,
             on_new_pipe,
@@ -83,14 +98,19 @@ impl PrimaryDriver {
             () = &mut stopping => None,
             result = self.drive_until(|_, _| false) => result.err(),
         };
-        let deadline = Instant::now() + context.config.shutdown_grace;
+        let grace = context.config.shutdown_grace;
+        let deadline = Instant::now() + grace;
         let (error, reason) = match failure {
             Some(error) => (error.clone(), Reason::from(&error)),
             None => {
                 session.shut_down(&shut_down());
+                // The last of the grace period is kept for the close, which a full queue on the
+                // path may drop. It is repeated for each packet that comes in that time.
+                let round_trip = self.conn.as_ref().map_or(Duration::ZERO, |conn| conn.stats().rtt);
+                let for_closing = (round_trip * 3).min(grace / 4);
                 let flushed = self
                     .drive_until(|streams, conn| streams.frames.all_ended() && conn.is_flushed());
-                if timeout_at(deadline, flushed).await.is_err() {
+                if timeout_at(deadline - for_closing, flushed).await.is_err() {
                     tracing::warn!(%peer, "shutting down with messages undelivered");
                 }
                 (shut_down(), Reason::new(ErrorKind::Closed, "the peer has shut down"))
@@ -130,6 +150,9 @@ impl PrimaryDriver {
 impl Streams {
     /// Reads, and then writes. Returns whether another turn is due at once.
     fn turn(&mut self, conn: &mut Connection, cx: &mut Context<'_>) -> Result<bool> {
+        if conn.is_probing() {
+            conn.set_lane_refusals(self.session.with(|state| state.lane_refusals()));
+        }
         let more_packets = conn.receive(cx);
         let alive = self.take_events(conn);
         // What came before the connection was lost is delivered first.
@@ -142,13 +165,41 @@ impl Streams {
             self.session.with(|state| state.register_driver(cx));
             return Ok(true);
         }
-        match self.frames.write(conn, &self.session, cx) {
+        self.do_upkeep(conn, cx)?;
+        self.notices.fetch_terms(&self.session, cx);
+        let (request, notice) = self.frames.write(conn, &self.session, cx);
+        self.notices.write(conn, notice);
+        match request {
             Some(Request::Ping) => conn.ping(),
             Some(Request::Disconnect(error)) => return Err(error),
             None => {}
         }
         self.stripes_out.feed(conn, &self.session);
         Ok(conn.transmit(cx) || more_packets)
+    }
+
+    /// When its time has come, ages the credit, and ends a session that has long had no pipe.
+    fn do_upkeep(&mut self, conn: &Connection, cx: &mut Context<'_>) -> Result<()> {
+        let timeout = self.context.config.idle_timeout;
+        while self.upkeep.as_mut().poll(cx).is_ready() {
+            let now = Instant::now();
+            self.upkeep.as_mut().reset(now + UPKEEP.min(timeout / 2));
+            self.notices.age(&self.session);
+
+            // A client can close unseen, since it knows that it is not opening a pipe. A server
+            // cannot know that, so it closes only to make room, and only if the client has not.
+            let limit = match self.on_new_pipe {
+                None => timeout,
+                Some(_) if conn.port_is_full() => timeout * 2,
+                Some(_) => Duration::MAX,
+            };
+            let idle =
+                Error::new(ErrorKind::Closed, "the connection was closed, as it had no pipes");
+            if self.session.close_if(&idle, |pipes| self.idle.idle_for(pipes, now) >= limit) {
+                return Err(idle);
+            }
+        }
+        Ok(())
     }
 
     /// Notes the peer's new streams and the connection's events. An error ends the connection.
@@ -183,8 +234,8 @@ impl Streams {
             if stream.is_two_way() {
                 self.frames.read(conn, stream)?;
                 self.limit_wait_for_marker(stream.index());
-            } else {
-                self.stripes_in.read(conn, &self.session, stream)?;
+            } else if let Some(notice) = self.stripes_in.read(conn, &self.session, stream)? {
+                self.notices.on_notice(&self.session, stream, notice)?;
             }
         }
         self.readable = readable;
@@ -248,7 +299,6 @@ impl Drop for PrimaryDriver {
             self.streams.frames.write(conn, &self.streams.session, cx);
             conn.send(cx);
         }
-        let error = Error::new(ErrorKind::Closed, "the runtime of this endpoint has ended");
-        self.streams.session.disconnect(&error);
+        self.streams.session.disconnect(&runtime_ended());
     }
 }

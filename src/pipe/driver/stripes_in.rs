@@ -13,7 +13,7 @@ use crate::{
     Error, Result,
     pipe::{proto::Destination, session::Session},
     transport::{Connection, Read, Stream},
-    wire::{Assembly, StripeHeader, StripeReader},
+    wire::{Assembly, CreditNotice, StripeHeader, StripeReader},
 };
 
 /// How many stripes a peer may have under way on one connection.
@@ -45,27 +45,45 @@ impl StripeReceiver {
         self.streams.insert(stream, Receiving::Header(Vec::new()));
     }
 
-    /// Reads what has arrived on `stream`. An error ends the connection.
+    /// Reads what has arrived on `stream`. If that turns out to be a notice and not a stripe, it is
+    /// returned. An error ends the connection.
     pub(super) fn read(
         &mut self,
         conn: &mut Connection,
         session: &Session,
         stream: Stream,
-    ) -> Result<()> {
+    ) -> Result<Option<CreditNotice>> {
         match self.streams.remove(&stream) {
             None => {}
             Some(Receiving::Body(body)) => self.read_body(conn, session, stream, body),
-            Some(Receiving::Header(mut bytes)) => {
-                match conn.read_to(stream, StripeHeader::BYTES, &mut bytes) {
-                    Read::Reset => {}
-                    Read::Blocked if bytes.len() < StripeHeader::BYTES => {
-                        self.streams.insert(stream, Receiving::Header(bytes));
-                    }
-                    _ => self.waiting.push((stream, StripeHeader::decode(&bytes)?, Instant::now())),
-                }
-            }
+            Some(Receiving::Header(bytes)) => return self.read_header(conn, stream, bytes),
         }
-        Ok(())
+        Ok(None)
+    }
+
+    /// `bytes` is what has been read of the stream so far.
+    fn read_header(
+        &mut self,
+        conn: &mut Connection,
+        stream: Stream,
+        mut bytes: Vec<u8>,
+    ) -> Result<Option<CreditNotice>> {
+        let mut read = conn.read_to(stream, StripeHeader::BYTES, &mut bytes);
+        let is_notice = bytes.first() == Some(&CreditNotice::KIND);
+        // A notice is read to the end of its stream, or one byte too far.
+        let len = if is_notice { CreditNotice::BYTES + 1 } else { StripeHeader::BYTES };
+        if is_notice && read == Read::Blocked {
+            read = conn.read_to(stream, len, &mut bytes);
+        }
+        match read {
+            Read::Reset => {}
+            Read::Blocked if bytes.len() < len => {
+                self.streams.insert(stream, Receiving::Header(bytes));
+            }
+            _ if is_notice => return CreditNotice::decode(&bytes).map(Some),
+            _ => self.waiting.push((stream, StripeHeader::decode(&bytes)?, Instant::now())),
+        }
+        Ok(None)
     }
 
     pub(super) fn has_waiting(&self) -> bool {

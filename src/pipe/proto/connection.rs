@@ -1,7 +1,15 @@
 //! What all pipes of a connection share.
 
-use super::{credit::Pool, effects::Effects};
-use crate::wire::Layout;
+use std::sync::Arc;
+
+use super::{
+    credit::{Demand, MemoryUsage, ReceiveCredit, SendCredit, Terms},
+    effects::Effects,
+};
+use crate::{
+    Result,
+    wire::{CreditNotice, Hello, Layout},
+};
 
 /// The least that a pipe may send ahead, which keeps a local link busy while its reader works.
 const MIN_PATH_WINDOW: u64 = 4 << 20;
@@ -13,9 +21,13 @@ const LANE_STRIPE_SHIFT: u8 = 17;
 #[derive(Debug)]
 pub(crate) struct ConnectionState {
     /// The peer's credit, which our messages use.
-    pub(super) sending: Pool,
+    pub(super) sending: SendCredit,
     /// Our credit, which the peer's messages use.
-    pub(super) receiving: Pool,
+    pub(super) receiving: ReceiveCredit,
+    /// The capability bits of the peer's hello.
+    peer_capabilities: u64,
+    /// What the peer was last told of credit, by a notice or at first by our hello.
+    last_notice: CreditNotice,
     /// How many bytes a pipe must send ahead to keep the path full.
     pub(super) path_window: u64,
     /// New messages are cut into stripes of `1 << stripe_shift` bytes.
@@ -24,15 +36,22 @@ pub(crate) struct ConnectionState {
 }
 
 impl ConnectionState {
-    /// The budgets are those of the two hellos.
-    pub(crate) fn new(our_budget: u64, peer_budget: u64) -> Self {
+    /// `our_budget` is the one in our hello, and `endpoint` counts our endpoint's memory.
+    pub(crate) fn new(our_budget: u64, endpoint: Arc<MemoryUsage>, theirs: &Hello) -> Self {
         Self {
-            sending: Pool::new(peer_budget),
-            receiving: Pool::new(our_budget),
+            sending: SendCredit::new(theirs.budget, theirs.largest_budget.unwrap_or(0)),
+            receiving: ReceiveCredit::new(our_budget, endpoint),
+            peer_capabilities: theirs.capabilities,
+            last_notice: CreditNotice { target: our_budget, ..CreditNotice::default() },
             path_window: MIN_PATH_WINDOW,
             stripe_shift: *Layout::SHIFTS.end(),
             effects: Effects::default(),
         }
+    }
+
+    /// Whether the peer's hello had the `capability` bit.
+    pub(crate) fn peer_has(&self, capability: u64) -> bool {
+        self.peer_capabilities & capability != 0
     }
 
     /// `window` is the congestion window, summed over the lanes.
@@ -45,5 +64,30 @@ impl ConnectionState {
     /// Cuts later messages into stripes that several lanes can share.
     pub(crate) fn expect_lanes(&mut self) {
         self.stripe_shift = LANE_STRIPE_SHIFT;
+    }
+
+    /// Takes in what our endpoint's budget now offers the peer.
+    pub(crate) fn set_terms(&mut self, terms: Terms) {
+        self.receiving.set_terms(terms);
+    }
+
+    /// The notice to send, if the peer takes notices and there is news for it.
+    pub(crate) fn take_notice(&mut self) -> Option<CreditNotice> {
+        if !self.peer_has(Hello::CREDIT_NOTICES) {
+            return None;
+        }
+        let Terms { granted, target, heard } = self.receiving.terms();
+        let Demand { returned, wanted } = self.sending.demand();
+        let notice = CreditNotice { granted, target, heard, returned, wanted };
+        (notice != std::mem::replace(&mut self.last_notice, notice)).then_some(notice)
+    }
+
+    /// Takes in the peer's newest notice, and returns the part that is for our endpoint's budget.
+    pub(super) fn on_notice(&mut self, notice: CreditNotice) -> Result<Demand> {
+        let CreditNotice { granted, target, heard, returned, wanted } = notice;
+        let demand = Demand { returned, wanted };
+        self.receiving.set_demand(demand)?;
+        self.sending.set_terms(Terms { granted, target, heard });
+        Ok(demand)
     }
 }

@@ -12,7 +12,7 @@ use std::{
 
 use super::{
     connection::ConnectionState,
-    credit::Account,
+    credit::{Account, Charge},
     ending::{End, Ending, Failure, Loss, Origin},
     incoming::{AssemblyPlan, Incoming, Memory, Taken, expects_no_stripe},
     posted::Posted,
@@ -28,8 +28,8 @@ const RECEIPT_BYTES: u64 = 256 << 10;
 
 #[derive(Debug, Default)]
 pub(super) struct Inbound {
-    /// The messages that have not been taken, each with the credit that it uses.
-    queue: VecDeque<(Incoming, u64)>,
+    /// The messages that have not been taken, each with what it is counted as.
+    queue: VecDeque<(Incoming, Charge)>,
     posted: Posted,
     /// How many messages were taken or refused, and how many of those had to be copied into the
     /// caller's buffers.
@@ -87,22 +87,17 @@ impl Inbound {
             _ => return Err(Error::protocol("a frame follows the end of the pipe")),
         }
         connection.effects.wake(&mut self.reader);
-        let cost = match &frame {
-            Frame::Inline(message) => message.descriptor().cost(),
-            Frame::Striped { descriptor, ask: false, .. } => descriptor.cost(),
-            _ => 0,
-        };
-        if !connection.receiving.covers(&self.account, cost) {
-            return Err(Error::protocol(format!("a message of {cost} bytes overdraws its credit")));
-        }
-        let incoming = match frame {
-            Frame::Inline(message) => Incoming::Inline(message),
-            Frame::Striped { ask: true, .. } if self.asked => {
-                return Err(Error::protocol("a second message asks before the first is granted"));
+        let (incoming, charge) = match frame {
+            Frame::Inline(message) => {
+                let charge = Charge::Credit(message.descriptor().cost());
+                (Incoming::Inline(message), charge)
             }
             Frame::Striped { descriptor, stripe_shift, ask } => {
-                self.asked |= ask;
-                Incoming::striped(descriptor, stripe_shift, ask)
+                let charge = match ask {
+                    true => Charge::Descriptor(descriptor.cost_without_tensors()),
+                    false => Charge::Credit(descriptor.cost()),
+                };
+                (Incoming::striped(descriptor, stripe_shift, ask), charge)
             }
             Frame::Quit(reason) => {
                 self.ending = Ending::Announced(End::Quit(reason));
@@ -113,8 +108,17 @@ impl Inbound {
                 return Ok(());
             }
         };
-        connection.receiving.charge(&mut self.account, cost);
-        self.queue.push_back((incoming, cost));
+        let admitted = if incoming.is_asking() && self.asked {
+            Err(Error::protocol("a second message asks before the first is granted"))
+        } else {
+            connection.receiving.charge(&mut self.account, charge)
+        };
+        if admitted.is_err() {
+            connection.effects.discard(incoming);
+            return admitted;
+        }
+        self.asked |= incoming.is_asking();
+        self.queue.push_back((incoming, charge));
         self.match_posted(out);
         Ok(())
     }
@@ -285,9 +289,11 @@ impl Inbound {
             && !self.queue.is_empty()
         {
             failure.loss = Loss::Messages;
+            for (_, charge) in &self.queue {
+                connection.receiving.release(&mut self.account, *charge);
+            }
             connection.effects.discard(std::mem::take(&mut self.queue));
             self.posted.unmatch();
-            connection.receiving.release_all(&mut self.account);
         }
     }
 
@@ -399,10 +405,12 @@ impl Inbound {
     }
 
     fn pop(&mut self, connection: &mut ConnectionState) -> Option<Taken> {
-        let (incoming, cost) = self.queue.pop_front()?;
-        connection.receiving.release(&mut self.account, cost);
+        let (incoming, charge) = self.queue.pop_front()?;
+        connection.receiving.release(&mut self.account, charge);
         self.taken += 1;
-        self.freed += cost;
+        if let Charge::Credit(cost) = charge {
+            self.freed += cost;
+        }
         Some(Taken { incoming, copy_into: self.posted.pop() })
     }
 }

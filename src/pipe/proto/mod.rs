@@ -25,6 +25,7 @@ mod schedule;
 mod table;
 
 pub(crate) use connection::ConnectionState;
+pub(crate) use credit::{Demand, MemoryUsage, Terms};
 pub(crate) use effects::Effects;
 pub(crate) use inbound::{Destination, Next};
 pub(crate) use incoming::{AssemblyPlan, Incoming};

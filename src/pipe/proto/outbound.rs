@@ -191,6 +191,27 @@ impl Outbound {
         self.send_held(out, connection)
     }
 
+    /// Sends the held message, if there is one and credit now allows it.
+    pub(super) fn send_held(
+        &mut self,
+        out: &mut Encoder,
+        connection: &mut ConnectionState,
+    ) -> Result<()> {
+        if self.held.is_none() {
+            return Ok(());
+        }
+        let mut slot = self.held.take();
+        let sent = self.try_send(&mut slot, out, connection);
+        match sent {
+            Ok(true) => {
+                connection.effects.discard(slot);
+                connection.effects.wake(&mut self.sender);
+            }
+            Ok(false) | Err(_) => self.held = slot,
+        }
+        sent.map(drop)
+    }
+
     /// The peer takes no more messages.
     pub(super) fn on_stop(&mut self, error: Error, connection: &mut ConnectionState) {
         // A reader that took everything and then stopped on purpose will never read the end, and
@@ -315,20 +336,6 @@ impl Outbound {
         Ok(())
     }
 
-    /// Sends the held message, if there is one and credit now allows it.
-    fn send_held(&mut self, out: &mut Encoder, connection: &mut ConnectionState) -> Result<()> {
-        if self.held.is_none() {
-            return Ok(());
-        }
-        let mut slot = self.held.take();
-        let sent = self.try_send(&mut slot, out, connection);
-        match sent {
-            Ok(true) => connection.effects.discard(slot),
-            Ok(false) | Err(_) => self.held = slot,
-        }
-        sent.map(drop)
-    }
-
     /// Writes the message in `slot`, or returns false if it must wait. It takes the message only
     /// if stripes remain to be cut from it.
     fn try_send(
@@ -367,15 +374,25 @@ impl Outbound {
     }
 
     /// Applies the rules under "Credit" in `docs/protocol.md`.
-    fn admit(&self, descriptor: &Descriptor, connection: &ConnectionState) -> Admission {
+    fn admit(&self, descriptor: &Descriptor, connection: &mut ConnectionState) -> Admission {
         if self.asking.is_some() {
             return Admission::Wait;
         }
         let cost = descriptor.cost();
         let cap = self.window.map_or(u64::MAX, |window| window.max(RESERVE));
-        let fits = |total| total <= cap && connection.sending.offers(&self.account, total);
-        if !fits(cost) || (self.ask_first && descriptor.byte_len() > MAX_INLINE_BYTES) {
+        let must_ask = self.ask_first && descriptor.byte_len() > MAX_INLINE_BYTES;
+        if must_ask || cost > cap || !connection.sending.could_allow(&self.account, cost) {
             return Admission::Ask;
+        }
+        if !connection.sending.allows(&self.account, cost) {
+            // More credit may be had for the asking. That takes a round trip, as a grant does, but
+            // does not depend on the reader, who may itself be sending.
+            self.note_need(cost, connection);
+            return if connection.sending.awaits_answer() {
+                Admission::Wait
+            } else {
+                Admission::Ask
+            };
         }
 
         // The oldest message is left out, so that one can be on its way while another is taken.
@@ -383,11 +400,22 @@ impl Outbound {
         let ahead = used - self.unreceipted.front().unwrap_or(&0);
         // Credit counts bytes in memory, of which an encoding may send only a quarter.
         let scale = if descriptor.is_lossy() { 4 } else { 1 };
-        let path_has_room = ahead < connection.path_window.saturating_mul(scale);
-        if path_has_room && fits(used.saturating_add(cost)) {
+        let total = used.saturating_add(cost);
+        if ahead >= connection.path_window.saturating_mul(scale) || total > cap {
+            return Admission::Wait;
+        }
+        self.note_need(total, connection);
+        if connection.sending.allows(&self.account, total) {
             Admission::OnCredit
         } else {
             Admission::Wait
+        }
+    }
+
+    /// Notes that this pipe would use `total` of credit, and has the peer told if that is news.
+    fn note_need(&self, total: u64, connection: &mut ConnectionState) {
+        if connection.sending.note_need(&self.account, total) {
+            connection.effects.wake_driver = true;
         }
     }
 }

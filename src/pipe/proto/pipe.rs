@@ -266,6 +266,13 @@ impl PipeState {
         }
     }
 
+    /// The connection's credit has changed, which may let a message that waits go.
+    pub(super) fn on_credit(&mut self, connection: &mut ConnectionState) {
+        if let Err(error) = self.outbound.send_held(&mut self.out, connection) {
+            self.abort_for(error, connection);
+        }
+    }
+
     /// The peer has closed its side of the stream.
     pub(crate) fn on_stream_end(&mut self, connection: &mut ConnectionState) {
         self.closed =

@@ -7,13 +7,14 @@ use rustc_hash::FxHashMap;
 
 use super::{
     connection::ConnectionState,
+    credit::Demand,
     inbound::Destination,
     pipe::PipeState,
     schedule::{Listed, Schedule, Stripe},
 };
 use crate::{
-    Error,
-    wire::{Marker, StripeHeader},
+    Error, Result,
+    wire::{CreditNotice, Hello, Marker, StripeHeader},
 };
 
 /// A new pipe has one handle for sending and one for receiving.
@@ -187,6 +188,29 @@ impl PipeTable {
         destination
     }
 
+    /// Takes in the peer's newest notice, and returns the part that is for our endpoint's budget.
+    /// An error ends the connection.
+    pub(crate) fn on_notice(&mut self, notice: CreditNotice) -> Result<Demand> {
+        if !self.connection.peer_has(Hello::CREDIT_NOTICES) {
+            return Err(Error::protocol("a credit notice came, though the hello offered none"));
+        }
+        let demand = self.connection.on_notice(notice)?;
+        self.change_all(PipeState::on_credit);
+        Ok(demand)
+    }
+
+    /// Stops wanting credit that has not been needed lately. It is called every few seconds.
+    pub(crate) fn age_credit(&mut self) {
+        self.connection.sending.age();
+        // A message that still waits notes its need again.
+        self.change_all(PipeState::on_credit);
+    }
+
+    /// How many pipes there have ever been, or `None` if one is still open.
+    pub(crate) fn pipes_so_far_if_idle(&self) -> Option<u64> {
+        self.pipes.values().all(|entry| entry.pipe.is_over()).then_some(self.next_id)
+    }
+
     /// Lets each pipe deliver what it has committed, and nothing more. Waiters get `error`.
     pub(crate) fn shut_down(&mut self, error: &Error) {
         if self.phase == Phase::Open {
@@ -198,6 +222,7 @@ impl PipeTable {
     /// The connection has ended, and every waiter gets `error`.
     pub(crate) fn disconnect(&mut self, error: &Error) {
         self.phase = Phase::Disconnected;
+        self.connection.receiving.disconnect();
         self.change_all(|pipe, connection| pipe.disconnect(error, connection));
         let effects = &mut self.connection.effects;
         effects.discard(std::mem::take(&mut self.schedule.returned));

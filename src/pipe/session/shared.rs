@@ -1,6 +1,10 @@
 //! The session: its lock, and the work that is done after the lock is released.
 
-use std::{sync::Mutex, task::Context, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    task::Context,
+    time::Duration,
+};
 
 use tokio::{
     sync::{Semaphore, TryAcquireError},
@@ -11,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::{lanes::Lanes, peer::Peer};
 use crate::{
     Error, ErrorKind, Limits, Result,
-    pipe::proto::{ConnectionState, Effects, PipeTable},
+    pipe::proto::{ConnectionState, Effects, MemoryUsage, PipeTable},
     sync::{Waiter, lock},
     transport::PathStats,
     wire::{Hello, Marker},
@@ -49,15 +53,22 @@ pub(in crate::pipe) enum Request {
 }
 
 impl Session {
-    /// `budget` is the one in our hello, and `theirs` is the peer's hello.
-    pub(in crate::pipe) fn new(peer: Peer, budget: u64, theirs: &Hello, path: PathStats) -> Self {
+    /// `budget` is the one in our hello, `endpoint` counts our endpoint's memory, and `theirs` is
+    /// the peer's hello.
+    pub(in crate::pipe) fn new(
+        peer: Peer,
+        budget: u64,
+        endpoint: Arc<MemoryUsage>,
+        theirs: &Hello,
+        path: PathStats,
+    ) -> Self {
         Self {
             peer,
             limits: theirs.limits,
             slots: Semaphore::new(theirs.pipes.clamp(1, 1 << 16) as usize),
             closed: CancellationToken::new(),
             state: Mutex::new(State {
-                table: PipeTable::new(ConnectionState::new(budget, theirs.budget)),
+                table: PipeTable::new(ConnectionState::new(budget, endpoint, theirs)),
                 driver: Waiter::default(),
                 request: None,
                 path,
@@ -149,6 +160,26 @@ impl Session {
         self.with(|state| state.table.disconnect(error));
     }
 
+    /// Stops new pipes from opening if `is_due` says so, and returns whether it did. `is_due` gets
+    /// [`PipeTable::pipes_so_far_if_idle`]. It is all one step, so no pipe opens in between.
+    pub(in crate::pipe) fn close_if(
+        &self,
+        error: &Error,
+        is_due: impl FnOnce(Option<u64>) -> bool,
+    ) -> bool {
+        let closed = self.with(|state| {
+            let due = is_due(state.table.pipes_so_far_if_idle());
+            if due {
+                state.table.shut_down(error);
+            }
+            due
+        });
+        if closed {
+            self.refuse_new_pipes();
+        }
+        closed
+    }
+
     fn refuse_new_pipes(&self) {
         self.slots.close();
         self.closed.cancel();
@@ -182,6 +213,11 @@ impl State {
     /// The path summed over all lanes, and how many those are.
     pub(super) fn total_path(&self) -> (PathStats, usize) {
         (self.lanes.total(self.path), self.lanes.count())
+    }
+
+    /// How many probes of the lanes the peer's host has refused, in all.
+    pub(in crate::pipe) fn lane_refusals(&self) -> u64 {
+        self.lanes.total(PathStats::default()).refusals
     }
 
     /// The new lane's id, if there is room for it.

@@ -9,7 +9,7 @@ use crate::{
     ClusterKey, Config, Credentials, Endpoint, Error, ErrorKind, Limits, Listener, Message, Pipe,
     Tensor,
     sim::{Link, Network},
-    transport::{Connection, Event, Port, Read, Stream, Transport},
+    transport::{Connection, Event, Read, Stream, Transport},
     wire::{Decoder, Encoder, Frame, Hello, Marker, StripeHeader},
 };
 
@@ -35,7 +35,8 @@ impl Script {
         let listener = endpoint(1).listen("10.0.0.1:1").await.unwrap();
         let runtime = tokio::runtime::Handle::current();
         let transport = Transport::new(credentials.clone(), on(2).settings().unwrap(), runtime);
-        let conn = Port::dial(&Arc::new(transport.unwrap()), listener.local_addr(), "any").unwrap();
+        let conn =
+            Connection::dial(&Arc::new(transport.unwrap()), listener.local_addr(), "any").unwrap();
         let mut script = Self { conn, listener, client: endpoint(3), network };
         script.settle().await;
         if let Some(hello) = hello {

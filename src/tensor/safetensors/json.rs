@@ -28,6 +28,7 @@ impl Listing {
             .and_then(|listing| parser.end().map(|()| listing))
             .map_err(|error| {
                 Error::invalid(format!("the safetensors header is malformed: {error}"))
+                    .with_source(error)
             })
     }
 }

@@ -1,13 +1,26 @@
 //! What a connection and its controller tell each other, past quinn.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    fmt,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use quinn_proto::congestion::Controller;
+
+use crate::sync::lock;
 
 /// Only the connection's task uses it. It is atomic because quinn owns the controller.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(in crate::transport) struct Hints {
     peer_buffer: AtomicU64,
     /// How many of the next bytes to send twice.
     twice: AtomicU64,
+    bypass: AtomicBool,
+    /// What the next controller that quinn asks for is to be.
+    kept: Mutex<Option<Box<dyn Controller>>>,
 }
 
 impl Hints {
@@ -20,13 +33,32 @@ impl Hints {
         self.peer_buffer.load(Relaxed)
     }
 
+    /// While this is set, the congestion window holds no packet back.
+    pub(in crate::transport) fn set_bypass(&self, bypass: bool) {
+        self.bypass.store(bypass, Relaxed);
+    }
+
+    pub(super) fn bypasses_window(&self) -> bool {
+        self.bypass.load(Relaxed)
+    }
+
+    /// Has `controller` go on in the place of the next new one.
+    pub(in crate::transport) fn keep_controller(&self, controller: Box<dyn Controller>) {
+        *lock(&self.kept) = Some(controller);
+    }
+
+    pub(super) fn take_kept_controller(&self) -> Option<Box<dyn Controller>> {
+        lock(&self.kept).take()
+    }
+
     /// Has the repair of `lost` bytes sent twice.
     ///
     /// Once all else is sent, a repair that is lost costs the message another round trip, and on a
     /// long, lossy link one usually is. The window has room then, and the copies are a few percent
     /// of it.
     pub(super) fn repeat_repairs(&self, lost: u64, window: u64) {
-        // A repair can be a little larger than what was lost.
+        // A repair has new headers, so it can be a little larger than what was lost. A sixteenth of
+        // the window covers the 4% of loss that is taken to be random.
         let bytes = self.twice.load(Relaxed) + lost * 5 / 4;
         self.twice.store(bytes.min(window / 16), Relaxed);
     }
@@ -39,5 +71,11 @@ impl Hints {
     pub(in crate::transport) fn repeats(&self, bytes: usize) -> bool {
         let left = self.twice.load(Relaxed).checked_sub(bytes as u64);
         left.inspect(|&left| self.twice.store(left, Relaxed)).is_some()
+    }
+}
+
+impl fmt::Debug for Hints {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hints").finish_non_exhaustive()
     }
 }

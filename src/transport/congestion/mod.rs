@@ -3,6 +3,7 @@
 //! quinn paces at 1.25 × window ÷ round trip whatever a controller would like, so the model
 //! steers by the window alone. This file only adapts it to quinn.
 
+mod bypass;
 mod claim;
 mod delivery;
 mod hints;
@@ -17,6 +18,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub(super) use bypass::BypassFactory;
 pub(super) use hints::Hints;
 use model::{Acks, Model};
 use quinn_proto::{

@@ -27,7 +27,7 @@ pub struct Link {
     pub flow_mbit: Option<f64>,
 }
 
-/// Packets by their fate.
+/// Packets by their fate, and how busy the hosts have been.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Counts {
     /// All that were sent.
@@ -36,6 +36,10 @@ pub struct Counts {
     pub lost: u64,
     /// Those dropped at a full queue.
     pub overflowed: u64,
+    /// Those sent with an ECN mark.
+    pub marked: u64,
+    /// How often a host has looked at the clock, as each turn of a connection does.
+    pub clock_reads: u64,
 }
 
 /// When the bottleneck, and each flow's shaper, will have sent all that waits.

@@ -1,19 +1,28 @@
 //! A UDP socket that sends and receives in batches.
 
+mod icmp;
+mod route;
+mod send;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
+
 use std::{
     cell::RefCell,
     io::{self, IoSliceMut},
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::SocketAddr,
+    sync::{PoisonError, RwLock, RwLockReadGuard},
     task::{Context, Poll, ready},
 };
 
 use bytes::BytesMut;
-use quinn_proto::{EcnCodepoint, Transmit};
+use icmp::IcmpReports;
+use quinn_proto::EcnCodepoint;
 use quinn_udp::{RecvMeta, UdpSocketState};
+pub(super) use route::{any_address, route};
 use socket2::{Domain, SockRef, Type};
 use tokio::{io::Interest, net::UdpSocket};
 
-use super::socket::{Datagram, Route};
+use super::datagram::Datagram;
 
 /// The kernel joins a run of packets into one buffer of up to this size.
 const SLOT_BYTES: usize = 1 << 16;
@@ -33,7 +42,10 @@ thread_local! {
 #[derive(Debug)]
 pub(super) struct Socket {
     io: UdpSocket,
-    state: UdpSocketState,
+    /// Replaced after an error that would make it give up features for every peer.
+    state: RwLock<UdpSocketState>,
+    max_segments: usize,
+    reports: IcmpReports,
 }
 
 impl Socket {
@@ -47,7 +59,9 @@ impl Socket {
         let _ = socket.set_send_buffer_size(buffer);
         socket.bind(&addr.into())?;
         let state = UdpSocketState::new((&socket).into())?;
-        Ok(Self { io: UdpSocket::from_std(socket.into())?, state })
+        let io = UdpSocket::from_std(socket.into())?;
+        let reports = IcmpReports::new(&io);
+        Ok(Self { io, max_segments: state.max_gso_segments(), state: RwLock::new(state), reports })
     }
 
     pub(super) fn poll_recv(
@@ -75,7 +89,12 @@ impl Socket {
                 Ok(()) => return Poll::Ready(Ok(true)),
                 Err(_) if !out.is_empty() => return Poll::Ready(Ok(false)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(error) => return Poll::Ready(Err(error)),
+                Err(error) => {
+                    // The error is most likely an ICMP report, and then nothing is wrong.
+                    let reported = self.reports.collect(&self.io);
+                    let harmless = reported || error.kind() == io::ErrorKind::ConnectionRefused;
+                    return Poll::Ready(if harmless { Ok(true) } else { Err(error) });
+                }
             }
         }
     }
@@ -86,7 +105,7 @@ impl Socket {
             let mut slots = scratch.chunks_mut(SLOT_BYTES).map(IoSliceMut::new);
             let mut slots: [_; SLOTS] =
                 std::array::from_fn(|_| slots.next().expect("the scratch holds every slot"));
-            let count = self.state.recv((&self.io).into(), &mut slots, &mut metas)?;
+            let count = self.state().recv((&self.io).into(), &mut slots, &mut metas)?;
             for (meta, slot) in metas.iter().zip(&slots).take(count) {
                 let ecn = meta.ecn.and_then(|ecn| EcnCodepoint::from_bits(ecn as u8));
                 let mut run = BytesMut::from(&slot[..meta.len]);
@@ -102,29 +121,13 @@ impl Socket {
         })
     }
 
-    pub(super) fn try_send(&self, transmit: &Transmit, contents: &[u8]) -> bool {
-        let transmit = quinn_udp::Transmit {
-            destination: transmit.destination,
-            ecn: transmit.ecn.and_then(|ecn| quinn_udp::EcnCodepoint::from_bits(ecn as u8)),
-            contents,
-            segment_size: transmit.segment_size,
-            src_ip: transmit.src_ip,
-        };
-        let send = || self.state.send((&self.io).into(), &transmit);
-        // The first try goes around tokio, which knows nothing of a new socket or once its runtime
-        // is ending. The second tells tokio that the socket is full.
-        send().is_ok() || self.io.try_io(Interest::WRITABLE, send).is_ok()
-    }
-
-    pub(super) async fn writable(&self) {
-        // This fails only while the runtime shuts down, which also ends the caller.
-        if self.io.writable().await.is_err() {
-            std::future::pending().await
-        }
+    /// The network's latest report about packets to `peer`, since the last call.
+    pub(super) fn take_report(&self, peer: SocketAddr) -> Option<io::Error> {
+        self.reports.take(&self.io, peer)
     }
 
     pub(super) fn max_segments(&self) -> usize {
-        self.state.max_gso_segments()
+        self.max_segments
     }
 
     pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -139,38 +142,8 @@ impl Socket {
         let socket = SockRef::from(&self.io);
         (granted(socket.send_buffer_size()), granted(socket.recv_buffer_size()))
     }
-}
 
-/// The wildcard address from which `peer` can be reached.
-pub(super) fn any_address(peer: SocketAddr) -> SocketAddr {
-    match peer {
-        SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
-        SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+    fn state(&self) -> RwLockReadGuard<'_, UdpSocketState> {
+        self.state.read().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// Asks the routing table about `peer`. Connecting a UDP socket sends nothing.
-pub(super) fn route(mut peer: SocketAddr) -> Route {
-    peer.set_ip(peer.ip().to_canonical());
-    let probe = std::net::UdpSocket::bind(any_address(peer))
-        .and_then(|probe| probe.connect(peer).map(|()| probe))
-        .ok();
-    let mtu = probe.as_ref().and_then(|probe| interface_mtu(probe, peer)).unwrap_or(1500);
-    let headers = if peer.is_ipv4() { 28 } else { 48 };
-    let source = probe.and_then(|probe| probe.local_addr().ok());
-    Route {
-        payload: u16::try_from(mtu.saturating_sub(headers)).unwrap_or(u16::MAX),
-        local: peer.ip().is_loopback() || source.is_some_and(|source| source.ip() == peer.ip()),
-    }
-}
-
-#[cfg(target_os = "linux")]
-fn interface_mtu(socket: &std::net::UdpSocket, peer: SocketAddr) -> Option<u32> {
-    use rustix::net::sockopt;
-    if peer.is_ipv4() { sockopt::ip_mtu(socket).ok() } else { sockopt::ipv6_mtu(socket).ok() }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn interface_mtu(_: &std::net::UdpSocket, _: SocketAddr) -> Option<u32> {
-    None
 }

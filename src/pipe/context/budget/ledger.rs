@@ -1,0 +1,292 @@
+//! Decides how much credit each connection holds. No I/O, clock or lock.
+//!
+//! Credit is a promise, so it counts against the budget whether or not it is used, and only the
+//! peer can give it back. Each connection has a *target*, and its peer returns what is unused above
+//! that:
+//!
+//! - A quarter of the budget is split evenly, so that a connection starts without asking.
+//! - Those that want more share the rest evenly, each up to what it wants.
+//! - A peer whose messages lie unread cannot return their credit. So the last eighth of what can be
+//!   lent goes out only in thin slices, and some is left however many connections are stuck.
+
+use std::collections::BTreeMap;
+
+use crate::pipe::proto::{Demand, Terms};
+
+/// A slice is this fraction of what is free. With the default budget the first is 384 KiB, and the
+/// 200th still 176 KiB.
+const SLICES: u64 = 256;
+
+#[derive(Debug)]
+pub(super) struct Ledger {
+    /// The endpoint's budget, and the most that one connection may hold.
+    total: u64,
+    most: u64,
+    loans: BTreeMap<u64, Loan>,
+    next_id: u64,
+    /// The credit that all connections hold.
+    lent: u64,
+    /// What waits outside any credit, as last measured.
+    outside_credit: u64,
+    /// Into how many parts the even quarter is split: a power of two, so that it seldom changes.
+    even_parts: u64,
+    /// The connections whose terms have changed since `take_changed`.
+    changed: Vec<u64>,
+}
+
+/// One connection's credit.
+#[derive(Debug)]
+struct Loan {
+    held: u64,
+    terms: Terms,
+    demand: Demand,
+    /// Whether the peer takes notices. If not, it keeps what the hello gave it.
+    adjustable: bool,
+}
+
+impl Ledger {
+    pub(super) fn new(total: u64, most: u64) -> Self {
+        Self {
+            total,
+            most,
+            loans: BTreeMap::new(),
+            next_id: 0,
+            lent: 0,
+            outside_credit: 0,
+            even_parts: 1,
+            changed: Vec::new(),
+        }
+    }
+
+    /// Adds a connection. Returns its id, and the credit for its hello.
+    pub(super) fn add(&mut self) -> (u64, u64) {
+        let id = self.next_id;
+        self.next_id += 1;
+        self.even_parts = self.even_parts.max((self.loans.len() as u64 + 1).next_power_of_two());
+        // It may never come back, so half of what could be lent is left for the next.
+        let free = self.free();
+        let held = self.even_share().min((self.most_of(free) / 2).max(free / SLICES));
+        let terms = Terms { granted: 0, target: held, heard: 0 };
+        self.loans.insert(id, Loan { held, terms, demand: Demand::default(), adjustable: false });
+        self.lent += held;
+        self.rebalance();
+        (id, held)
+    }
+
+    /// Takes back all that a connection held.
+    pub(super) fn remove(&mut self, id: u64) {
+        self.lent -= self.loans.remove(&id).map_or(0, |loan| loan.held);
+        // It shrinks later than it grows, so that a count that hovers does not flood all peers
+        // with notices.
+        let count = self.loans.len() as u64;
+        if count <= 1 || count <= self.even_parts / 8 * 3 {
+            self.even_parts = count.next_power_of_two();
+        }
+        self.rebalance();
+    }
+
+    /// The peer of connection `id` takes notices.
+    pub(super) fn make_adjustable(&mut self, id: u64) {
+        if let Some(loan) = self.loans.get_mut(&id) {
+            loan.adjustable = true;
+            self.rebalance();
+        }
+    }
+
+    /// Takes in a peer's notice, whose return of credit has been checked.
+    pub(super) fn set_demand(&mut self, id: u64, demand: Demand) {
+        let Some(loan) = self.loans.get_mut(&id).filter(|loan| loan.demand != demand) else {
+            return;
+        };
+        let returned = demand.returned.wrapping_sub(loan.demand.returned);
+        loan.held -= returned;
+        loan.demand = demand;
+        self.lent -= returned;
+        self.rebalance();
+    }
+
+    /// Brings a connection's credit toward its target, as far as what is free allows.
+    pub(super) fn top_up(&mut self, id: u64) {
+        let Some(loan) = self.loans.get(&id).filter(|loan| loan.held < loan.terms.target) else {
+            return;
+        };
+        let (held, target) = (loan.held, loan.terms.target);
+        // What it holds counts as free, so that asking again and again gains it nothing.
+        let room = self.lendable().saturating_sub(self.lent - held);
+        let allowed = target.min(self.most_of(room).max(room / SLICES));
+        // A trickle is not worth a notice.
+        if allowed < target && allowed <= held + held / 4 {
+            return;
+        }
+        let loan = self.loans.get_mut(&id).expect("it was just found");
+        loan.held = allowed;
+        loan.terms.granted = loan.terms.granted.wrapping_add(allowed - held);
+        self.lent += allowed - held;
+        self.changed.push(id);
+    }
+
+    pub(super) fn set_outside_credit(&mut self, bytes: u64) {
+        self.outside_credit = bytes;
+    }
+
+    pub(super) fn terms(&self, id: u64) -> Option<Terms> {
+        self.loans.get(&id).map(|loan| loan.terms)
+    }
+
+    pub(super) fn lent(&self) -> u64 {
+        self.lent
+    }
+
+    /// The connections whose terms have changed. One may be listed twice.
+    pub(super) fn take_changed(&mut self) -> Vec<u64> {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// Sets every connection's target, and tops up those that are below theirs.
+    fn rebalance(&mut self) {
+        let even = self.even_share();
+        let cap = self.cap_on_wants();
+        let mut short = Vec::new();
+        for (&id, loan) in self.loans.iter_mut().filter(|(_, loan)| loan.adjustable) {
+            let wanted = loan.demand.wanted;
+            let terms = Terms { target: wanted.min(cap).max(even), heard: wanted, ..loan.terms };
+            if terms != loan.terms {
+                loan.terms = terms;
+                self.changed.push(id);
+            }
+            if loan.held < terms.target {
+                short.push((loan.held, id));
+            }
+        }
+        // The poorest go first, in case there is not enough for all.
+        short.sort_unstable();
+        for (_, id) in short {
+            self.top_up(id);
+        }
+    }
+
+    /// The most that a connection gets by wanting it, such that all targets fit together.
+    fn cap_on_wants(&self) -> u64 {
+        let even = self.even_share();
+        let sum_with = |cap: u64| {
+            let target = |loan: &Loan| match loan.adjustable {
+                true => loan.demand.wanted.min(cap).max(even),
+                false => loan.held,
+            };
+            self.loans.values().map(target).fold(0, u64::saturating_add)
+        };
+        let room = self.most_of(self.lendable());
+        let mut cap = self.most;
+        while cap > even && sum_with(cap) > room {
+            cap /= 2;
+        }
+        cap
+    }
+
+    fn even_share(&self) -> u64 {
+        self.most.min(self.total / 4 / self.even_parts)
+    }
+
+    /// Three quarters of the budget. The rest is for what waits outside credit, and for the memory
+    /// that messages take beyond their cost.
+    fn lendable(&self) -> u64 {
+        (self.total / 4 * 3).min(self.total.saturating_sub(self.outside_credit))
+    }
+
+    fn free(&self) -> u64 {
+        self.lendable().saturating_sub(self.lent)
+    }
+
+    /// `room` without the eighth that is lent only in slices.
+    fn most_of(&self, room: u64) -> u64 {
+        room.saturating_sub(self.lendable() / 8)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    fn ledger() -> Ledger {
+        Ledger::new(1024 * MIB, 256 * MIB)
+    }
+
+    fn join(ledger: &mut Ledger) -> u64 {
+        let (id, _) = ledger.add();
+        ledger.make_adjustable(id);
+        id
+    }
+
+    fn want(ledger: &mut Ledger, id: u64, wanted: u64) {
+        ledger.set_demand(id, Demand { wanted, ..ledger.loans[&id].demand });
+    }
+
+    /// Every peer gives back what it holds above its target.
+    fn return_surplus(ledger: &mut Ledger) {
+        for id in Vec::from_iter(ledger.loans.keys().copied()) {
+            let Loan { held, terms, demand, .. } = ledger.loans[&id];
+            let returned = demand.returned + held.saturating_sub(terms.target);
+            ledger.set_demand(id, Demand { returned, ..demand });
+        }
+    }
+
+    #[test]
+    fn a_lone_connection_has_all_that_it_may_from_its_hello() {
+        let mut ledger = ledger();
+        let (id, credit) = ledger.add();
+        ledger.make_adjustable(id);
+        assert_eq!((credit, ledger.take_changed()), (256 * MIB, vec![]));
+    }
+
+    #[test]
+    fn one_busy_connection_among_a_thousand_idle_ones_gets_all_that_it_may() {
+        let mut ledger = ledger();
+        for _ in 0..1000 {
+            join(&mut ledger);
+        }
+        return_surplus(&mut ledger);
+        want(&mut ledger, 500, u64::MAX);
+        assert_eq!(ledger.loans[&500].held, 256 * MIB);
+    }
+
+    #[test]
+    fn busy_connections_get_equal_shares_and_a_modest_one_what_it_wants() {
+        let mut ledger = ledger();
+        for _ in 0..17 {
+            let id = join(&mut ledger);
+            want(&mut ledger, id, if id == 16 { 16 * MIB } else { 256 * MIB });
+        }
+        return_surplus(&mut ledger);
+        assert!((0..16).all(|id| ledger.loans[&id].held == 32 * MIB));
+        assert_eq!(ledger.loans[&16].held, 16 * MIB);
+    }
+
+    #[test]
+    fn peers_that_never_give_credit_back_stay_within_the_budget_and_leave_some_for_the_next() {
+        for adjustable in [false, true] {
+            let mut ledger = ledger();
+            for _ in 0..200 {
+                let (id, _) = ledger.add();
+                if adjustable {
+                    ledger.make_adjustable(id);
+                    want(&mut ledger, id, 256 * MIB);
+                }
+            }
+            let (_, credit) = ledger.add();
+            assert!(ledger.lent() <= 768 * MIB && credit > 128 << 10, "{credit} {ledger:?}");
+        }
+    }
+
+    #[test]
+    fn what_waits_outside_credit_is_not_lent_until_it_is_read() {
+        let mut ledger = ledger();
+        ledger.set_outside_credit(1024 * MIB);
+        let id = join(&mut ledger);
+        assert_eq!(ledger.lent(), 0);
+        ledger.set_outside_credit(0);
+        ledger.top_up(id);
+        assert_eq!(ledger.lent(), 256 * MIB);
+    }
+}

@@ -1,0 +1,63 @@
+//! Starting a connection, as a client or as a server.
+//!
+//! Each has a QUIC endpoint of its own. quinn does a server's part of the TLS handshake inside its
+//! endpoint, so one that a port's connections shared would have to be locked for that long.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use quinn_proto::{DatagramEvent, Endpoint};
+
+use super::Connection;
+use crate::{
+    Error, Result,
+    transport::{
+        datagram::Datagram,
+        port::{Arrival, Port},
+        tuning::Transport,
+    },
+};
+
+impl Connection {
+    /// Starts a connection to `peer`, whose certificate must be for `name`, from a port of its own.
+    pub(crate) fn dial(transport: &Arc<Transport>, peer: SocketAddr, name: &str) -> Result<Self> {
+        let registration = Port::for_dialling(transport, peer)?;
+        let mut endpoint = Endpoint::new(registration.endpoint_config(), None, true, None);
+        let (config, hints) = transport.client_config(peer);
+        let started = endpoint.connect(transport.settings.network.now(), config, peer, name);
+        let (handle, quic) = started.map_err(|error| {
+            Error::invalid(format!("cannot connect: {error}")).with_source(error)
+        })?;
+        Ok(Self::new(registration, endpoint, handle, quic, hints))
+    }
+
+    /// Answers a client's first packet. `None` if the packet is bad; the client is told why, if it
+    /// can be.
+    pub(crate) fn accept_from(arrival: Arrival) -> Option<Self> {
+        let Arrival { registration, first, time } = arrival;
+        let Datagram { from, to, ecn, bytes } = first;
+        let port = &registration.port;
+        let (config, hints) = port.transport.server_config(from);
+        let mut endpoint = Endpoint::new(registration.endpoint_config(), Some(config), true, None);
+        let mut response = Vec::new();
+        let DatagramEvent::NewConnection(incoming) =
+            endpoint.handle(time, from, to, ecn, bytes, &mut response)?
+        else {
+            return None;
+        };
+        let now = port.transport.settings.network.now();
+        match endpoint.accept(incoming, now, &mut response, None) {
+            Ok((handle, quic)) => {
+                // The endpoint is for this connection alone.
+                endpoint.set_server_config(None);
+                let mut conn = Self::new(registration, endpoint, handle, quic, hints);
+                // A client that has stopped marking its packets has found that the path drops them.
+                conn.may_mark = ecn.is_some();
+                Some(conn)
+            }
+            Err(error) => {
+                port.socket.send(&error.response?, &response);
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! A bound socket, and the task that sorts its datagrams by connection.
+//!
+//! The task only sorts. Even a new connection's first packet is just screened here, and its TLS
+//! handshake runs in the connection's own task, so a crowd of new clients delays no established one.
+
+mod inbox;
+mod routes;
+
+use std::{
+    future::poll_fn,
+    net::SocketAddr,
+    sync::{Arc, Mutex, Weak},
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+pub(super) use inbox::{Inbox, Remainder};
+use quinn_proto::{DatagramEvent, Endpoint, EndpointConfig};
+use routes::{RoutedIds, Routes, long_header_id, short_header_id};
+use tokio::sync::oneshot;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    datagram::Datagram,
+    socket::Socket,
+    tuning::{PortKeys, Transport},
+    udp,
+};
+use crate::{Error, Result, sync::lock};
+
+/// With more handshakes than this under way, a client must first prove its address.
+const UNPROVEN_HANDSHAKES: usize = 64;
+
+type Acceptor = Arc<dyn Fn(Arrival) + Send + Sync>;
+
+/// A socket and its connections. It closes when the last of them and of its handles is gone.
+pub(crate) struct Port {
+    pub(super) transport: Arc<Transport>,
+    pub(super) socket: Arc<Socket>,
+    local_addr: SocketAddr,
+    keys: PortKeys,
+    role: Role,
+    _reader: AbortOnDropHandle<()>,
+}
+
+enum Role {
+    /// A client's port has one connection, which gets every datagram.
+    Dialling(Arc<Inbox>),
+    Listening {
+        routes: Arc<Mutex<Routes>>,
+        screen: Box<Mutex<Screen>>,
+    },
+}
+
+/// What deals with datagrams that are for no connection.
+struct Screen {
+    /// It holds no connection. It answers with resets, retries and refusals.
+    quic: Endpoint,
+    acceptor: Option<Acceptor>,
+}
+
+/// One connection's place at its port. Dropping it frees the place.
+pub(super) struct Registration {
+    pub(super) port: Arc<Port>,
+    pub(super) inbox: Arc<Inbox>,
+    /// The connection's number in a listening port's routes.
+    number: u64,
+}
+
+/// A client's first packet, which has passed the screen. No cryptography is done for it yet.
+pub(crate) struct Arrival {
+    pub(super) registration: Registration,
+    pub(super) first: Datagram,
+    pub(super) time: Instant,
+}
+
+impl Port {
+    /// Binds `addr` to listen on. Clients hear nothing until it has an acceptor.
+    pub(crate) fn bind(transport: &Arc<Transport>, addr: SocketAddr) -> Result<Arc<Self>> {
+        let doing = || format!("cannot bind UDP address {addr}");
+        Self::new(transport, addr, doing, |keys| {
+            let quic = Endpoint::new(Arc::new(transport.endpoint_config(keys)), None, true, None);
+            let screen = Box::new(Mutex::new(Screen { quic, acceptor: None }));
+            Role::Listening { routes: Arc::default(), screen }
+        })
+    }
+
+    /// Binds a port for one connection to `peer`.
+    pub(super) fn for_dialling(
+        transport: &Arc<Transport>,
+        peer: SocketAddr,
+    ) -> Result<Registration> {
+        let inbox = Arc::<Inbox>::default();
+        inbox.admit();
+        let doing = || "cannot open a UDP socket".to_owned();
+        let port =
+            Self::new(transport, udp::any_address(peer), doing, |_| Role::Dialling(inbox.clone()))?;
+        Ok(Registration { port, inbox, number: 0 })
+    }
+
+    fn new(
+        transport: &Arc<Transport>,
+        addr: SocketAddr,
+        doing: impl Fn() -> String,
+        role: impl FnOnce(&PortKeys) -> Role,
+    ) -> Result<Arc<Self>> {
+        let _runtime = transport.runtime.enter();
+        let failed = |error| Error::io(doing(), error);
+        let settings = &transport.settings;
+        let socket = Arc::new(settings.network.bind(addr, settings.socket_buffer).map_err(failed)?);
+        let local_addr = socket.local_addr().map_err(failed)?;
+        let keys = transport.port_keys(local_addr);
+        // The reader starts when this is dropped, since it cannot reach a port that is half built.
+        let (_building, built) = oneshot::channel();
+        Ok(Arc::new_cyclic(|port| Self {
+            _reader: AbortOnDropHandle::new(transport.tasks.spawn(read(port.clone(), built))),
+            transport: transport.clone(),
+            socket,
+            local_addr,
+            role: role(&keys),
+            keys,
+        }))
+    }
+
+    pub(crate) fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// Gives each new connection to `acceptor`. Without one, clients hear nothing and try again.
+    pub(crate) fn set_acceptor(&self, acceptor: Option<Acceptor>) {
+        let Role::Listening { screen, .. } = &self.role else { return };
+        let config = acceptor.as_ref().map(|_| self.transport.screening_config());
+        let mut screen = lock(screen);
+        screen.quic.set_server_config(config);
+        let _old = std::mem::replace(&mut screen.acceptor, acceptor);
+        drop(screen);
+    }
+
+    /// Whether it has as many connections as it may.
+    pub(super) fn is_full(&self) -> bool {
+        let Role::Listening { routes, .. } = &self.role else { return false };
+        lock(routes).admitted() >= self.transport.settings.max_connections
+    }
+
+    fn sort(self: &Arc<Self>, datagrams: &mut Vec<Datagram>) {
+        let now = self.transport.settings.network.now();
+        let (routes, screen) = match &self.role {
+            Role::Dialling(inbox) => return inbox.push(datagrams.drain(..), now),
+            Role::Listening { routes, screen } => (routes, screen),
+        };
+        let mut datagrams = datagrams.drain(..).peekable();
+        while let Some(first) = datagrams.next() {
+            let Some(inbox) = lock(routes).find(&first.bytes) else {
+                self.screen(routes, screen, first, now);
+                continue;
+            };
+            // Datagrams come in runs for one connection, and a run costs one look-up.
+            let id = short_header_id(&first.bytes);
+            let in_run = |next: &Datagram| id.is_some() && short_header_id(&next.bytes) == id;
+            let rest = std::iter::from_fn(|| datagrams.next_if(in_run));
+            inbox.push(std::iter::once(first).chain(rest), now);
+        }
+    }
+
+    /// Answers a datagram that is for no connection, or starts one for it.
+    fn screen(
+        self: &Arc<Self>,
+        routes: &Mutex<Routes>,
+        screen: &Mutex<Screen>,
+        datagram: Datagram,
+        now: Instant,
+    ) {
+        // Screening consumes a datagram, and a new connection has to read it again.
+        let first = long_header_id(&datagram.bytes).map(|_| datagram.clone());
+        let full = self.is_full();
+        let crowded = lock(routes).handshakes() >= UNPROVEN_HANDSHAKES;
+        let Datagram { from, to, ecn, bytes } = datagram;
+        let mut response = Vec::new();
+        let mut screen = lock(screen);
+        let answer = match screen.quic.handle(now, from, to, ecn, bytes, &mut response) {
+            Some(DatagramEvent::Response(transmit)) => Some(transmit),
+            Some(DatagramEvent::NewConnection(incoming)) if full => {
+                Some(screen.quic.refuse(incoming, &mut response))
+            }
+            Some(DatagramEvent::NewConnection(incoming))
+                if crowded && !incoming.remote_address_validated() =>
+            {
+                let retry = screen.quic.retry(incoming, &mut response);
+                retry.map_err(|error| screen.quic.ignore(error.into_incoming())).ok()
+            }
+            Some(DatagramEvent::NewConnection(incoming)) => {
+                screen.quic.ignore(incoming);
+                let acceptor = screen.acceptor.clone();
+                drop(screen);
+                if let Some((acceptor, first)) = acceptor.zip(first) {
+                    acceptor(self.register(routes, first, now));
+                }
+                return;
+            }
+            Some(DatagramEvent::ConnectionEvent(..)) | None => None,
+        };
+        drop(screen);
+        if let Some(transmit) = answer {
+            self.socket.send(&transmit, &response);
+        }
+    }
+
+    fn register(
+        self: &Arc<Self>,
+        routes: &Mutex<Routes>,
+        first: Datagram,
+        time: Instant,
+    ) -> Arrival {
+        let inbox = Arc::<Inbox>::default();
+        let id = long_header_id(&first.bytes).expect("a first packet has a long header");
+        let (number, evicted) = lock(routes).add(id, inbox.clone());
+        if let Some(evicted) = evicted {
+            evicted.evict();
+        }
+        Arrival { registration: Registration { port: self.clone(), inbox, number }, first, time }
+    }
+}
+
+impl Registration {
+    /// The configuration of the connection's own QUIC endpoint, whose ids lead to its inbox.
+    pub(super) fn endpoint_config(&self) -> Arc<EndpointConfig> {
+        let port = &self.port;
+        let mut config = port.transport.endpoint_config(&port.keys);
+        if let Role::Listening { routes, .. } = &port.role {
+            let routes = routes.clone();
+            let keys = port.keys.clone();
+            let number = self.number;
+            config.cid_generator(move || {
+                Box::new(RoutedIds { ids: keys.id_generator(), routes: routes.clone(), number })
+            });
+        }
+        Arc::new(config)
+    }
+
+    /// Stops counting the connection as a handshake. Returns false if others have filled the port
+    /// since it began, or have evicted it.
+    pub(super) fn admit(&self) -> bool {
+        let Role::Listening { routes, .. } = &self.port.role else { return true };
+        let admitted =
+            lock(routes).admit(self.number, self.port.transport.settings.max_connections);
+        if admitted {
+            self.inbox.admit();
+        }
+        admitted
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Role::Listening { routes, .. } = &self.port.role {
+            lock(routes).remove(self.number);
+        }
+    }
+}
+
+/// Holds the port only while it works, so that dropping the port frees its address at once.
+async fn read(port: Weak<Port>, built: oneshot::Receiver<()>) {
+    let _ = built.await;
+    let mut datagrams = Vec::new();
+    loop {
+        let batch = poll_fn(|cx| {
+            let Some(port) = port.upgrade() else { return Poll::Pending };
+            port.socket.poll_recv(cx, &mut datagrams).map_ok(|more| {
+                port.sort(&mut datagrams);
+                more
+            })
+        });
+        match batch.await {
+            Ok(false) => {}
+            Ok(true) => tokio::task::yield_now().await,
+            Err(error) => {
+                // Such errors pass, or else the connections time out and say so.
+                tracing::debug!(%error, "cannot receive");
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        }
+    }
+}
