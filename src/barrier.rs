@@ -10,9 +10,13 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 
-use crate::{Error, ErrorKind, Result, sync::lock, text::list};
+use crate::{
+    Error, ErrorKind, Result,
+    sync::{Watched, lock},
+    text::list,
+};
 
 /// As long as PyTorch waits: members may be a whole evaluation apart.
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -23,7 +27,7 @@ pub(crate) struct Members {
     size: u32,
     state: Mutex<State>,
     /// How many ranks have joined and then gone.
-    gone: watch::Sender<u32>,
+    gone: Watched<u32>,
 }
 
 /// One holding of a rank. Dropping it without `leave` counts as dying.
@@ -38,7 +42,7 @@ pub(crate) struct Membership {
 #[derive(Debug, Default)]
 struct State {
     seats: HashMap<u32, Seat>,
-    groups: HashMap<BTreeSet<u32>, Group>,
+    groups: BTreeMap<BTreeSet<u32>, Group>,
     tickets: u64,
 }
 
@@ -65,7 +69,7 @@ struct Arrival<'a> {
 
 impl Members {
     pub(crate) fn new(size: u32) -> Arc<Self> {
-        Arc::new(Self { size, state: Mutex::default(), gone: watch::Sender::new(0) })
+        Arc::new(Self { size, state: Mutex::default(), gone: Watched::default() })
     }
 
     pub(crate) fn check_rank(&self, rank: u32) -> Result<()> {
@@ -130,12 +134,12 @@ impl Members {
 
     /// Resolves once every rank has joined and then left or died.
     pub(crate) async fn all_gone(&self) {
-        let _ = self.gone.subscribe().wait_for(|&gone| gone == self.size).await;
+        self.gone.wait_for(|&gone| gone == self.size).await;
     }
 
     fn count_gone(&self, state: &State) {
         let gone = state.seats.values().filter(|seat| matches!(seat, Seat::Vacated(_)));
-        self.gone.send_replace(gone.count() as u32);
+        self.gone.set(gone.count() as u32);
     }
 }
 

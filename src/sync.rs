@@ -49,3 +49,38 @@ pub(crate) async fn blocking<T: Send + 'static>(
 ) -> crate::Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
 }
+
+/// A value that tasks can wait on.
+///
+/// tokio's `watch` wakes its waiters in a random order, so a seeded run would not repeat with it.
+#[cfg(any(feature = "graph", feature = "kv"))]
+#[derive(Debug, Default)]
+pub(crate) struct Watched<T> {
+    value: Mutex<T>,
+    changed: tokio::sync::Notify,
+}
+
+#[cfg(any(feature = "graph", feature = "kv"))]
+impl<T: Clone> Watched<T> {
+    pub(crate) fn get(&self) -> T {
+        lock(&self.value).clone()
+    }
+
+    pub(crate) fn set(&self, value: T) {
+        *lock(&self.value) = value;
+        self.changed.notify_waiters();
+    }
+
+    /// Waits until the value is `wanted`, and returns it.
+    pub(crate) async fn wait_for(&self, wanted: impl Fn(&T) -> bool) -> T {
+        loop {
+            // Made before the value is read, so that no change falls in between.
+            let changed = self.changed.notified();
+            let value = self.get();
+            if wanted(&value) {
+                return value;
+            }
+            changed.await;
+        }
+    }
+}

@@ -207,6 +207,39 @@ async fn a_server_that_is_stopped_tells_its_clients() {
     server.wait().await.succeeds(&[]);
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_server_that_is_killed_is_known_by_its_closed_port() {
+    let sandbox = Sandbox::new();
+    let (server, address) = sandbox.serve("echo --liveness 3600").await;
+    let credentials = Credentials::from_key_file(sandbox.path("cluster.key")).unwrap();
+    let patient = tensorduct::Config::default().liveness_timeout(PATIENCE * 2);
+    let endpoint = Endpoint::with_config(credentials, patient).unwrap();
+    let mut pipe = endpoint.connect(&address).await.unwrap();
+    pipe.send(tensorduct::Message::new()).await.unwrap();
+    pipe.recv().await.unwrap().unwrap();
+
+    server.signal(Signal::KILL);
+    let error = timeout(PATIENCE, pipe.recv()).await.unwrap().unwrap_err();
+    assert!(error.to_string().contains("process has ended"), "{error}");
+}
+
+#[tokio::test]
+async fn a_client_that_is_one_file_descriptor_short_says_so() {
+    let sandbox = Sandbox::new();
+    let (_server, address) = sandbox.serve("echo").await;
+    let mut last_failure = None;
+    for limit in 4..100 {
+        let line = format!("ping {address} --timeout 2");
+        let outcome = sandbox.start_after(&format!("ulimit -n {limit}"), &line).wait().await;
+        if outcome.status.success() {
+            break;
+        }
+        last_failure = Some(outcome);
+    }
+    last_failure.unwrap().fails(&["Too many open files"]);
+}
+
 #[tokio::test]
 async fn a_busy_port_is_named() {
     let sandbox = Sandbox::new();

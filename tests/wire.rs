@@ -6,7 +6,10 @@ use tensorduct::{
     ErrorKind::{InvalidInput, Protocol, TooLarge},
     Limits, Message, Result, Tensor,
     bytes::Bytes,
-    wire::{Assembly, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason, StripeHeader},
+    wire::{
+        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason,
+        StripeHeader,
+    },
 };
 
 const HELLO: &[u8] = b"TDCH\x01\0\
@@ -109,6 +112,55 @@ fn the_hello_is_pinned_and_refused_when_cut() {
     assert_eq!(Hello::decode(HELLO).unwrap(), hello);
     (0..HELLO.len()).for_each(|cut| refused(Hello::decode(&HELLO[..cut]), Protocol, "early"));
     refused(Hello::decode(&[HELLO, b"!"].concat()), Protocol, "stray");
+}
+
+#[test]
+fn the_largest_budget_is_pinned_and_read_only_with_its_capability() {
+    let mut hello = Hello::decode(HELLO).unwrap();
+    hello.largest_budget = Some(1 << 28);
+    let mut bytes = [&HELLO[..HELLO.len() - 2], b"\x08\0\0\0\0\x10\0\0\0\0"].concat();
+    assert_eq!(hello.encode(), bytes);
+    assert_eq!(Hello::decode(&bytes).unwrap(), hello);
+    bytes[6] = 0;
+    assert_eq!(Hello::decode(&bytes).unwrap().largest_budget, None);
+}
+
+#[test]
+fn the_credit_notice_is_pinned_and_refused_when_cut() {
+    let notice = CreditNotice { granted: 1, target: 2, heard: 3, returned: 4, wanted: 0x105 };
+    let bytes = b"\x02\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\
+        \x04\0\0\0\0\0\0\0\x05\x01\0\0\0\0\0\0";
+    assert_eq!(notice.encode(), bytes[..]);
+    assert_eq!(CreditNotice::decode(bytes).unwrap(), notice);
+    for cut in 0..bytes.len() {
+        refused(CreditNotice::decode(&bytes[..cut]), Protocol, "early");
+    }
+    refused(CreditNotice::decode(&[&bytes[..], b"!"].concat()), Protocol, "stray");
+}
+
+#[test]
+fn a_second_copy_of_a_stripe_writes_only_what_the_first_has_not() {
+    let message = Message::new().with_tensor("x", vec![0u8; 100].into());
+    let assembly = Assembly::new(message.descriptor(), 16, None).unwrap();
+    let [mut first, mut second, mut late] = [(); 3].map(|()| assembly.reader(0).unwrap());
+    assembly.write(&mut first, 20, &[1; 30]).unwrap();
+    assembly.write(&mut second, 0, &[2; 100]).unwrap();
+    assembly.end(second).unwrap();
+    assembly.write(&mut late, 0, &[3; 100]).unwrap();
+    let whole = assembly.finish(message.descriptor().clone()).unwrap();
+    let expected = [&[2; 20][..], &[1; 30], &[2; 50]].concat();
+    assert_eq!(whole.tensor("x").unwrap().as_bytes().unwrap(), expected);
+}
+
+#[test]
+fn each_of_many_tensors_is_found_by_name_also_after_more_are_added() {
+    let mut message = Message::new();
+    for number in 0..30_000u32 {
+        message = message.with_tensor(number.to_string(), vec![number].into());
+        let tensor = message.tensor(&(number / 2).to_string()).unwrap();
+        assert_eq!(tensor.as_slice::<u32>().unwrap(), [number / 2]);
+    }
+    assert!(message.tensor("30000").is_err());
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod graph;
 mod hosts;
 mod kv;
+mod pipes;
 mod rpc;
 mod wire;
 
@@ -16,6 +17,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("round_trip", wire::round_trip),
     ("chunking", wire::chunking),
     ("reassembly", wire::reassembly),
+    ("two_ends", pipes::two_ends),
     ("rpc_call", rpc::call),
     ("host_file", hosts::host_file),
     ("kv_request", kv::request),

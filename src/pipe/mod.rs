@@ -34,6 +34,8 @@ pub use duplex::Pipe;
 pub use endpoint::Endpoint;
 pub use listener::Listener;
 pub use offer::Offer;
+#[cfg(feature = "fuzzing")]
+pub(crate) use proto::harness;
 pub use recv_half::RecvHalf;
 pub use send_half::SendHalf;
 pub use session::Peer;

@@ -26,8 +26,7 @@ impl Cluster {
 
     /// 200 Mbit/s and 20 ms, with `loss` and as much reordering.
     pub fn simulated(seed: u64, loss: f64) -> Self {
-        let link = Link { loss, reorder: loss, ..Link::new(200.0, ms(20)) };
-        Self { network: Some(Network::new(seed, link)), ..Self::loopback() }
+        Self::over(seed, Link { loss, reorder: loss, ..Link::new(200.0, ms(20)) })
     }
 
     pub fn network(&self) -> &Network {
@@ -52,6 +51,11 @@ impl Cluster {
             config = config.simulate(network.host(self.ip(host)));
         }
         Endpoint::with_config(self.credentials.clone(), config).unwrap()
+    }
+
+    /// A cluster on a simulated network of `link`s.
+    pub fn over(seed: u64, link: Link) -> Self {
+        Self { network: Some(Network::new(seed, link)), ..Self::loopback() }
     }
 
     /// Cuts a simulated host off, as if it had died, or brings it back.

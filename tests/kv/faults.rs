@@ -91,3 +91,49 @@ async fn a_server_that_restarts_empty_is_an_error_and_never_zeros() {
         assert_eq!(all(&fresh.create(spec).await.unwrap()).await, [5.0; 2]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_client_whose_endpoint_shuts_down_leaves_no_task_and_says_so() {
+    let rig = Rig::new(1, 1).await;
+    let endpoint = rig.cluster.endpoint(CLIENT);
+    let kv = Client::connect(&endpoint, 0, rig.addresses()).await.unwrap();
+    let table = kv.create(column("t", 1)).await.unwrap();
+    rig.cluster.set_dark(1, true);
+    let ack = table.push(&[0], &floats(&[1.0])).await.unwrap();
+    tokio::join!(endpoint.shutdown(), rig.servers[0].0.shutdown());
+    assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 0);
+    fails(ack.await.map_err(Error::from), ErrorKind::Closed, &["shut down"]);
+    fails(table.pull_all().await, ErrorKind::Closed, &["shut down"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pushed_tensor_is_dropped_outside_the_clients_locks() {
+    /// Takes the lock of the client's queue when it is dropped.
+    struct Nosy(Client, Arc<AtomicU32>, Vec<f32>);
+
+    impl AsRef<[u8]> for Nosy {
+        fn as_ref(&self) -> &[u8] {
+            bytemuck::cast_slice(&self.2)
+        }
+    }
+
+    impl Drop for Nosy {
+        fn drop(&mut self) {
+            let _ = futures::FutureExt::now_or_never(self.0.flush());
+            self.1.fetch_add(1, SeqCst);
+        }
+    }
+
+    let rig = Rig::new(1, 1).await;
+    let (kv, drops) = (rig.client(0).await, Arc::new(AtomicU32::new(0)));
+    let table = kv.create(column("t", 1)).await.unwrap();
+    for is_lost in [false, true] {
+        rig.cluster.set_dark(1, is_lost);
+        let owner = Nosy(kv.clone(), drops.clone(), vec![1.0]);
+        let rows = Tensor::from_owner(DType::F32, &[1], owner).unwrap();
+        let ack = table.push(&[0], &rows).await.unwrap();
+        drop(rows);
+        assert_eq!(ack.await.is_err(), is_lost);
+    }
+    assert_eq!(drops.load(SeqCst), 2);
+}

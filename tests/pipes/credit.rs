@@ -1,23 +1,13 @@
 //! Backpressure and bounded memory.
 
-use tensorduct::{Config, Message, Pipe};
+use tensorduct::Config;
 use tokio::time::{Instant, timeout};
 
 use crate::{
     Pair,
     common::{Cluster, ms},
-    expect, numbered,
+    expect, flood, numbered,
 };
-
-/// Sends until a send has waited for a minute, and returns how many went.
-async fn flood(pipe: &mut Pipe, message: &Message) -> usize {
-    let mut count = 0;
-    while let Ok(sent) = timeout(ms(60_000), pipe.send(message.clone())).await {
-        sent.unwrap();
-        count += 1;
-    }
-    count
-}
 
 #[tokio::test(start_paused = true)]
 async fn paused_readers_hold_bounded_memory_and_slow_no_other_pipe() {

@@ -16,8 +16,12 @@ impl Authority {
     }
 
     fn issue(&self, name: &str, until: i32, trusting: &Self) -> Credentials {
-        let (mut params, key) =
-            (CertificateParams::new([name.into()]).unwrap(), KeyPair::generate().unwrap());
+        self.issue_for(vec![name.into()], until, trusting)
+    }
+
+    fn issue_for(&self, names: Vec<String>, until: i32, trusting: &Self) -> Credentials {
+        let mut params = CertificateParams::new(names).unwrap();
+        let key = KeyPair::generate().unwrap();
         params.not_after = date_time_ymd(until, 1, 1);
         let cert = params.signed_by(&key, &self.0).unwrap().pem();
         Credentials::from_pem(
@@ -83,4 +87,16 @@ async fn nodes_halfway_through_a_key_rotation_still_meet() {
     let ahead = Credentials::from_key(new.clone()).trust(old).unwrap();
     let (_, near) = meet(&behind, &ahead, Config::default()).await.unwrap();
     assert_eq!(near.identity().key_fingerprint(), Some(&*new.fingerprint().to_string()));
+}
+
+#[tokio::test]
+async fn certificates_of_twenty_kilobytes_connect_on_loopback() {
+    let ca = Authority::new("ours");
+    let large = |name: &str| {
+        let more_names = (0..400).map(|number| format!("{number}.{}.test", "a".repeat(42)));
+        ca.issue_for([name.to_owned()].into_iter().chain(more_names).collect(), 4000, &ca)
+    };
+    let (far, near) =
+        meet(&large("server.test"), &large("client.test"), Config::default()).await.unwrap();
+    assert!(far.identity().has_name("server.test") && near.identity().has_name("client.test"));
 }

@@ -4,15 +4,23 @@
 #[path = "../common/mod.rs"]
 pub mod common;
 
+mod budget;
 mod cancel;
 mod connecting;
 mod credit;
 mod delivery;
 mod endings;
+mod foreign_code;
 mod identity;
+mod idle;
+mod obstacles;
+mod outages;
+mod posted;
+mod runtimes;
 
-use common::Cluster;
+use common::{Cluster, ms};
 use tensorduct::{Config, Endpoint, Listener, Message, Pipe, Tensor};
+use tokio::time::timeout;
 
 /// A server on host 1 and a client on host 2.
 struct Pair {
@@ -54,4 +62,14 @@ async fn expect(pipe: &mut Pipe, expected: &Message) {
         message.descriptor(),
         expected.descriptor()
     );
+}
+
+/// Sends until a send has waited for a minute, and returns how many went.
+async fn flood(pipe: &mut Pipe, message: &Message) -> usize {
+    let mut count = 0;
+    while let Ok(sent) = timeout(ms(60_000), pipe.send(message.clone())).await {
+        sent.unwrap();
+        count += 1;
+    }
+    count
 }

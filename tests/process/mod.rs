@@ -80,14 +80,19 @@ impl Sandbox {
         self.serve_after("true", line).await
     }
 
-    /// As `serve`, in a shell that has run `setup`.
-    pub async fn serve_after(&self, setup: &str, line: &str) -> (Process, String) {
-        let plain = self.command(&format!("{line} --listen 127.0.0.1:0"));
+    /// As `start`, in a shell that has run `setup`.
+    pub fn start_after(&self, setup: &str, line: &str) -> Process {
+        let plain = self.command(line);
         let plain = plain.as_std();
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!(r#"{setup} && exec "$0" "$@""#)]);
         shell.arg(plain.get_program()).args(plain.get_args()).current_dir(&self.0);
-        let mut server = Process::start(shell.env("TENSORDUCT_KEY_FILE", "cluster.key"));
+        Process::start(shell.env("TENSORDUCT_KEY_FILE", "cluster.key"))
+    }
+
+    /// As `serve`, in a shell that has run `setup`.
+    pub async fn serve_after(&self, setup: &str, line: &str) -> (Process, String) {
+        let mut server = self.start_after(setup, &format!("{line} --listen 127.0.0.1:0"));
         let mut first = String::new();
         timeout(PATIENCE, server.stdout.read_line(&mut first)).await.unwrap().unwrap();
         match first.trim_end().strip_prefix("listening on ") {

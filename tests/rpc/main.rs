@@ -7,6 +7,7 @@ pub mod common;
 mod calls;
 mod failures;
 mod layers;
+mod shutdown;
 mod streams;
 
 use std::{

@@ -8,7 +8,8 @@ use super::*;
 async fn it_fills_a_link_and_spares_its_queue_in_spite_of_loss_and_reordering() {
     let links = [(10.0, 300, 0.0), (20.0, 10, 0.03), (50.0, 80, 0.01), (200.0, 30, 0.0)];
     for (seed, (mbit, millis, loss)) in (0..).zip(links) {
-        let cluster = over(seed, Link { loss, reorder: 0.02, ..Link::new(mbit, ms(millis)) });
+        let cluster =
+            Cluster::over(seed, Link { loss, reorder: 0.02, ..Link::new(mbit, ms(millis)) });
         let (mut near, mut far) = pipe(&cluster, Config::default()).await;
         let bytes = (mbit * millis.max(40) as f64 * 4000.0) as u32;
         carry(&mut near, &mut far, bytes / 2).await;
@@ -23,7 +24,7 @@ async fn it_fills_a_link_and_spares_its_queue_in_spite_of_loss_and_reordering() 
 
 #[tokio::test(start_paused = true)]
 async fn it_keeps_its_estimate_across_a_silence() {
-    let cluster = over(1, Link::new(100.0, ms(50)));
+    let cluster = Cluster::over(1, Link::new(100.0, ms(50)));
     let (mut near, mut far) = pipe(&cluster, Config::default()).await;
     carry(&mut near, &mut far, 8_000_000).await;
     sleep(ms(60_000)).await;
@@ -33,7 +34,7 @@ async fn it_keeps_its_estimate_across_a_silence() {
 /// Some 40 packets of each message's last round trip are lost, so most messages would lose a repair.
 #[tokio::test(start_paused = true)]
 async fn the_last_repairs_of_a_message_seldom_need_repair() {
-    let cluster = over(7, Link { loss: 0.025, ..Link::new(200.0, ms(100)) });
+    let cluster = Cluster::over(7, Link { loss: 0.025, ..Link::new(200.0, ms(100)) });
     let (mut near, mut far) = pipe(&cluster, Config::default()).await;
     carry(&mut near, &mut far, 20_000_000).await;
     let mut times = Vec::new();
@@ -47,7 +48,7 @@ async fn the_last_repairs_of_a_message_seldom_need_repair() {
 
 #[tokio::test(start_paused = true)]
 async fn it_follows_a_link_that_slows_goes_dark_and_speeds_up() {
-    let cluster = over(2, Link::new(80.0, ms(40)));
+    let cluster = Cluster::over(2, Link::new(80.0, ms(40)));
     let (mut near, mut far) = pipe(&cluster, Config::default()).await;
     let darkness = async {
         sleep(ms(700)).await;
@@ -75,7 +76,7 @@ async fn it_follows_a_link_that_slows_goes_dark_and_speeds_up() {
 async fn it_recovers_from_a_longer_route_and_backs_off_behind_a_policer() {
     let policer = Link { queue: ms(3), ..Link::new(8.0, ms(40)) };
     for after in [Link::new(30.0, ms(200)), Link::new(30.0, ms(100)), policer] {
-        let cluster = over(5, Link::new(30.0, ms(40)));
+        let cluster = Cluster::over(5, Link::new(30.0, ms(40)));
         let (mut near, mut far) = pipe(&cluster, Config::default()).await;
         near.send(Message::new().with_tensor("x", vec![0_u8; 120_000_000].into())).await.unwrap();
         let watch = async {
@@ -109,7 +110,7 @@ async fn it_ends_with_a_short_queue_after_a_deep_link_slows_or_its_route_grows_m
         [2, 80, 80].map(|millis| deep(20.0, millis)),
     ];
     for [before, between, after] in changes {
-        let cluster = over(8, before);
+        let cluster = Cluster::over(8, before);
         let (mut near, mut far) = pipe(&cluster, Config::default()).await;
         near.send(Message::new().with_tensor("x", vec![0_u8; 120_000_000].into())).await.unwrap();
         let watch = async {
@@ -139,7 +140,7 @@ async fn it_ends_with_a_short_queue_after_a_deep_link_slows_or_its_route_grows_m
 #[tokio::test(start_paused = true)]
 async fn a_late_flow_and_a_rival_each_get_a_share() {
     for rival in [Congestion::Model, Congestion::Cubic] {
-        let cluster = over(3, Link::new(40.0, ms(40)));
+        let cluster = Cluster::over(3, Link::new(40.0, ms(40)));
         let (mut first, mut first_far) = pipe(&cluster, Config::default().congestion(rival)).await;
         let (mut late, mut late_far) = pipe(&cluster, Config::default()).await;
         let join = async {
@@ -158,7 +159,7 @@ async fn a_late_flow_and_a_rival_each_get_a_share() {
 async fn cubic_can_be_chosen_and_takes_loss_for_congestion() {
     let mut times = Vec::new();
     for congestion in [Congestion::Model, Congestion::Cubic] {
-        let cluster = over(4, Link { loss: 0.01, ..Link::new(100.0, ms(50)) });
+        let cluster = Cluster::over(4, Link { loss: 0.01, ..Link::new(100.0, ms(50)) });
         let (mut near, mut far) = pipe(&cluster, Config::default().congestion(congestion)).await;
         times.push(carry(&mut near, &mut far, 6_000_000).await);
     }
@@ -168,7 +169,7 @@ async fn cubic_can_be_chosen_and_takes_loss_for_congestion() {
 /// A pause of either process looks the same to QUIC as this spell of delay.
 #[tokio::test(start_paused = true)]
 async fn an_inflated_round_trip_does_not_stretch_the_liveness_timeout() {
-    let cluster = over(6, Link::new(100.0, ms(20)));
+    let cluster = Cluster::over(6, Link::new(100.0, ms(20)));
     let (mut near, mut far) = pipe(&cluster, Config::default()).await;
     cluster.network().set_link(Link::new(100.0, ms(15_000)));
     carry(&mut near, &mut far, 4000).await;

@@ -3,7 +3,7 @@
 use super::*;
 
 fn capped(seed: u64, loss: f64) -> Cluster {
-    over(seed, Link { flow_mbit: Some(10.0), loss, ..Link::new(200.0, ms(20)) })
+    Cluster::over(seed, Link { flow_mbit: Some(10.0), loss, ..Link::new(200.0, ms(20)) })
 }
 
 /// The client's sockets, the first connection's first.
@@ -50,6 +50,20 @@ async fn lanes_that_die_in_mid_message_lose_nothing_and_are_replaced() {
         assert_eq!((near.stats().lanes(), far.stats().lanes()), (4, 4));
         carry(&mut near, &mut far, 1_000_000).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lane_that_is_lost_in_mid_message_does_not_spin() {
+    let cluster = capped(4, 0.0);
+    let (mut near, mut far) = pipe(&cluster, Config::default().lanes(2)).await;
+    sleep(ms(3000)).await;
+    cluster.network().darken_port(client_ports(&cluster)[1]);
+    carry(&mut near, &mut far, 1_000_000).await;
+    let before = cluster.network().counts().clock_reads;
+    sleep(ms(60_000)).await;
+    let reads = cluster.network().counts().clock_reads - before;
+    assert!(reads < 10_000, "{reads} looks at the clock");
+    assert_eq!(near.stats().lanes(), 1);
 }
 
 #[tokio::test(start_paused = true)]

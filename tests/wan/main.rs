@@ -14,12 +14,6 @@ use common::{Cluster, fails, ms};
 use tensorduct::{Config, Encoding, ErrorKind, Message, Pipe, Tensor, sim::Link};
 use tokio::time::sleep;
 
-fn over(seed: u64, link: Link) -> Cluster {
-    let cluster = Cluster::simulated(seed, 0.0);
-    cluster.network().set_link(link);
-    cluster
-}
-
 /// A client's end of a pipe on host 2, and the server's on host 1.
 async fn pipe(cluster: &Cluster, client: Config) -> (Pipe, Pipe) {
     let mut listener = cluster.endpoint(1).listen(cluster.any_port(1)).await.unwrap();

@@ -9,9 +9,8 @@ use std::{
     time::Duration,
 };
 
-use futures::FutureExt;
 use tokio::{
-    sync::{Notify, Semaphore, watch},
+    sync::{Notify, Semaphore},
     time::{Instant, sleep, timeout_at},
 };
 
@@ -21,7 +20,7 @@ use crate::{
     kv::protocol::{Addressed, Answer, ClientId, Push, Session, Step},
     pipe::ServiceTasks,
     rpc::{self, CallError, CallReceiver, CallSender, Method},
-    sync::{bounded, lock},
+    sync::{Watched, bounded, lock},
 };
 
 /// A step that breaks this many streams will break the next too.
@@ -45,9 +44,9 @@ pub(super) struct Link {
     /// For calls that wait at the server for a step, so that they leave the session a pipe.
     followers: Semaphore,
     /// The number of the last step whose outcome its ticket has been told.
-    reported: watch::Sender<u64>,
+    reported: Watched<u64>,
     /// The last step that was given up on, and why. The server may never see it.
-    abandoned: watch::Sender<Option<(u64, Error)>>,
+    abandoned: Watched<Option<(u64, Error)>>,
 }
 
 #[derive(Debug, Default)]
@@ -102,8 +101,8 @@ impl Link {
             queue,
             work: Notify::new(),
             followers: Semaphore::new(MAX_FOLLOWERS),
-            reported: watch::Sender::new(0),
-            abandoned: watch::Sender::new(None),
+            reported: Watched::default(),
+            abandoned: Watched::default(),
         };
         let opened = tokio::select! {
             biased;
@@ -142,9 +141,9 @@ impl Link {
         }
         // Only the link's task settles numbered steps, so the numbers are reported in order.
         let Some(last) = settled.last else { return };
-        self.reported.send_replace(last);
+        self.reported.set(last);
         if let Some(error) = settled.abandoned {
-            self.abandoned.send_replace(Some((last, error)));
+            self.abandoned.set(Some((last, error)));
         }
     }
 
@@ -153,10 +152,9 @@ impl Link {
     }
 
     /// Resolves once every step that is queued now has an outcome.
-    pub(super) fn flush(&self) -> impl Future<Output = ()> + use<> {
+    pub(super) fn flush(&self) -> impl Future<Output = u64> {
         let last = lock(&self.queue).last_number();
-        let mut reported = self.reported.subscribe();
-        async move { drop(reported.wait_for(|&reported| reported >= last).await) }
+        self.reported.wait_for(move |&reported| reported >= last)
     }
 
     /// Lets the task leave once the queue is empty.
@@ -184,11 +182,10 @@ impl Link {
     where
         Addressed<T>: Method<Error = Error>,
     {
-        let (call, mut abandoned) = (self.address(request), self.abandoned.subscribe());
+        let call = self.address(request);
         let after = call.after;
         let stranded =
-            abandoned.wait_for(|last| last.as_ref().is_some_and(|(step, _)| *step >= after));
-        let stranded = stranded.map(|last| last.ok()?.clone());
+            self.abandoned.wait_for(|last| last.as_ref().is_some_and(|(step, _)| *step >= after));
         let send = async {
             if after == 0 {
                 return self.send(call, timeout).await;

@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::watch, time::Instant};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::{Access, State, heavy};
 use crate::{
@@ -15,7 +16,7 @@ use crate::{
     kv::protocol::{Answer, ClientId, Push, Session, Step},
     pipe::Watch,
     rpc::{Context, Inputs, Outputs},
-    sync::lock,
+    sync::{Watched, lock},
 };
 
 /// How long a client that has vanished is remembered. One that comes back later is told that the
@@ -43,7 +44,9 @@ struct Ledger {
     /// The steps that failed, until the client has heard. Locked while a step is applied, since
     /// an old stream of the client may overlap a new one.
     failures: Arc<tokio::sync::Mutex<BTreeMap<u64, Error>>>,
-    applied: watch::Sender<u64>,
+    applied: Watched<u64>,
+    /// Cancelled when the client ends its session, so that no further step will come.
+    closed: CancellationToken,
     seat: Mutex<Seat>,
 }
 
@@ -70,8 +73,12 @@ impl Sessions {
     /// Waits until `client`'s step `number` has been applied or has failed.
     pub(super) async fn wait_for(&self, client: ClientId, number: u64) -> Result<()> {
         if number > 0 {
-            let mut applied = self.ledger(client)?.applied.subscribe();
-            applied.wait_for(|&applied| applied >= number).await.map_err(|_| forgotten())?;
+            let ledger = self.ledger(client)?;
+            tokio::select! {
+                biased;
+                _ = ledger.applied.wait_for(|&applied| applied >= number) => {}
+                () = ledger.closed.cancelled() => return Err(forgotten()),
+            }
         }
         Ok(())
     }
@@ -94,8 +101,14 @@ impl Sessions {
             *sweep_at = all.len() * 2 + 64;
         }
         let seat = Mutex::new(Seat { rank: None, since: Instant::now(), remembered: !returning });
-        let new =
-            || Arc::new(Ledger { failures: Arc::default(), applied: watch::Sender::new(0), seat });
+        let new = || {
+            Arc::new(Ledger {
+                failures: Arc::default(),
+                applied: Watched::default(),
+                closed: CancellationToken::new(),
+                seat,
+            })
+        };
         Open(all.entry(client).or_insert_with(new).clone())
     }
 
@@ -140,7 +153,7 @@ pub(super) async fn serve(
     lock(&ledger.seat).rank = rank;
     {
         let _turn = ledger.failures.lock().await;
-        ledger.applied.send_modify(|applied| *applied = settled.max(*applied));
+        ledger.applied.set(settled.max(ledger.applied.get()));
     }
     outputs.send(Answer::Welcome { incarnation: state.incarnation, remembered }).await?;
 
@@ -157,6 +170,7 @@ pub(super) async fn serve(
         outputs.send(Answer::Done { number, error }).await?;
     }
     lock(&state.sessions.ledgers).all.remove(&client);
+    ledger.closed.cancel();
     membership.into_iter().for_each(Membership::leave);
     Ok(())
 }
@@ -176,7 +190,7 @@ async fn apply(
         .map(|first| first.remove())
         .is_some()
     {}
-    let last = *ledger.applied.borrow();
+    let last = ledger.applied.get();
     if number <= last {
         return Ok(failures.get(&number).cloned());
     }
@@ -203,7 +217,7 @@ async fn apply(
             target.map_or(Ok(()), |(mut shard, push)| shard.push(&push.ids, &push.rows))
         });
         failures.extend(result.clone().err().map(|error| (number, error)));
-        ledger.applied.send_replace(number);
+        ledger.applied.set(number);
         Ok(result.err())
     })
     .await

@@ -11,7 +11,7 @@ use std::{
 
 use tokio::sync::RwLock;
 
-use super::{ServerConfig, shard::Shard};
+use super::{ServerConfig, heavy, shard::Shard};
 use crate::{
     Error, ErrorKind, Result,
     kv::{
@@ -19,7 +19,7 @@ use crate::{
         protocol::{Create, Delete, ShardInfo, TableRef},
         spec::Definition,
     },
-    sync::{blocking, lock},
+    sync::lock,
 };
 
 /// What a table costs beyond its rows, so that empty ones are bounded too.
@@ -102,7 +102,10 @@ impl Tables {
         };
         let init = init.or(rows.is_empty().then_some(Init::Zeros)).ok_or_else(lost)?;
         let this = self.clone();
-        let entry = blocking(move || this.build(definition, rows, init, |_| Ok(()))).await?;
+        let plan = Shard::plan(&definition, &rows)?;
+        let bytes =
+            plan.iter().fold(0, |sum: usize, (_, spec)| sum.saturating_add(spec.byte_len()));
+        let entry = heavy(bytes, move || this.build(definition, rows, init, |_| Ok(()))).await?;
         self.insert([entry.clone()]);
         Ok((entry, true))
     }

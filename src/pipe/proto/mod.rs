@@ -15,6 +15,9 @@ mod connection;
 mod credit;
 mod effects;
 mod ending;
+#[cfg(any(test, feature = "fuzzing"))]
+#[cfg_attr(not(feature = "fuzzing"), allow(dead_code))]
+pub(crate) mod harness;
 mod inbound;
 mod incoming;
 mod outbound;
@@ -23,6 +26,8 @@ mod pipe;
 mod posted;
 mod schedule;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use connection::ConnectionState;
 pub(crate) use credit::{Demand, MemoryUsage, Terms};

@@ -10,7 +10,7 @@ use crate::{
     Tensor,
     sim::{Link, Network},
     transport::{Connection, Event, Read, Stream, Transport},
-    wire::{Decoder, Encoder, Frame, Hello, Marker, StripeHeader},
+    wire::{CreditNotice, Decoder, Encoder, Frame, Hello, Marker, StripeHeader},
 };
 
 const STRIPE: usize = 1 << 16;
@@ -246,4 +246,36 @@ async fn a_lane_with_a_wrong_token_is_refused() {
     let mut script = Script::greet(Some(hello.encode())).await;
     assert_eq!(script.loss().await.kind(), ErrorKind::NotFound);
     script.assert_serving().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peer_that_offers_no_notices_is_sent_none_and_keeps_its_credit() {
+    let mut script = Script::new().await;
+    let (_, _kept) = script.open(&[]).await;
+    // Long enough for unused credit to be taken back from a peer that does offer them.
+    let _ = timeout(Duration::from_secs(60), script.conn.drive_until(|_| None::<()>)).await;
+    let (_, mut far) = script.open(&[striped(15, false)]).await;
+    for index in 0..15 {
+        script.stripe(1, index, STRIPE).await;
+    }
+    assert!(far.recv().await.unwrap().unwrap() == sevens(15));
+    let opened: Vec<_> = std::iter::from_fn(|| script.conn.accept()).collect();
+    assert_eq!(opened, [script.conn.first_one_way()], "only the hello has come");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_notice_that_breaks_the_rules_ends_the_connection() {
+    let greedy = CreditNotice { returned: 1 << 40, ..CreditNotice::default() }.encode();
+    let cases = [
+        (0, CreditNotice::default().encode(), "offered none"),
+        (Hello::CREDIT_NOTICES, greedy.clone(), "unused"),
+        (Hello::CREDIT_NOTICES, greedy.slice(..30), "early"),
+    ];
+    for (capabilities, notice, words) in cases {
+        let mut hello = Hello::new(Limits::default(), 0, 0);
+        hello.capabilities = capabilities;
+        let mut script = Script::greet(Some(hello.encode())).await;
+        script.one_way(&[&notice]).await;
+        assert_says(&script.loss().await, ErrorKind::Protocol, words);
+    }
 }

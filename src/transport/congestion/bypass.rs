@@ -25,6 +25,8 @@ pub(in crate::transport) struct BypassFactory {
 struct Bypass {
     inner: Box<dyn Controller>,
     hints: Arc<Hints>,
+    /// When the losses of the last outage were first reported.
+    outage_ended: Option<Instant>,
 }
 
 impl ControllerFactory for BypassFactory {
@@ -33,7 +35,8 @@ impl ControllerFactory for BypassFactory {
             kept.on_mtu_update(mtu);
             return kept;
         }
-        Box::new(Bypass { inner: self.inner.clone().build(now, mtu), hints: self.hints.clone() })
+        let inner = self.inner.clone().build(now, mtu);
+        Box::new(Bypass { inner, hints: self.hints.clone(), outage_ended: None })
     }
 }
 
@@ -47,6 +50,7 @@ impl Controller for Bypass {
     }
 
     fn on_ack(&mut self, now: Instant, sent: Instant, bytes: u64, idle: bool, rtt: &RttEstimator) {
+        self.hints.count_acknowledged();
         self.inner.on_ack(now, sent, bytes, idle, rtt);
     }
 
@@ -55,6 +59,14 @@ impl Controller for Bypass {
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, lost: u64) {
+        // An outage's last probes are reported lost after the rest. Cubic would take them for new
+        // congestion, and leave slow start with a window of two packets.
+        if self.outage_ended.is_some_and(|ended| sent <= ended) {
+            return;
+        }
+        if persistent {
+            self.outage_ended = Some(now);
+        }
         self.inner.on_congestion_event(now, sent, persistent, lost);
     }
 
@@ -63,7 +75,7 @@ impl Controller for Bypass {
     }
 
     fn clone_box(&self) -> Box<dyn Controller> {
-        Box::new(Self { inner: self.inner.clone_box(), hints: self.hints.clone() })
+        Box::new(Self { inner: self.inner.clone_box(), hints: self.hints.clone(), ..*self })
     }
 
     fn initial_window(&self) -> u64 {

@@ -19,6 +19,7 @@ pub(in crate::transport) struct Hints {
     /// How many of the next bytes to send twice.
     twice: AtomicU64,
     bypass: AtomicBool,
+    acknowledged: AtomicU64,
     /// What the next controller that quinn asks for is to be.
     kept: Mutex<Option<Box<dyn Controller>>>,
 }
@@ -40,6 +41,16 @@ impl Hints {
 
     pub(super) fn bypasses_window(&self) -> bool {
         self.bypass.load(Relaxed)
+    }
+
+    pub(super) fn count_acknowledged(&self) {
+        self.acknowledged.store(self.acknowledged() + 1, Relaxed);
+    }
+
+    /// How many of our packets the peer has acknowledged. quinn counts only the frames that say so,
+    /// which a peer that hears nothing goes on repeating.
+    pub(in crate::transport) fn acknowledged(&self) -> u64 {
+        self.acknowledged.load(Relaxed)
     }
 
     /// Has `controller` go on in the place of the next new one.

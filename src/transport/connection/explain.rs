@@ -50,6 +50,14 @@ pub(super) fn silence(transport: &Transport, obstacle: Option<&Error>) -> Error 
     cause.with_kind(ErrorKind::PeerLost).context(stopped)
 }
 
+/// The peer has given this end up, and its word of that came through.
+pub(super) fn one_way(obstacle: Option<&Error>) -> Error {
+    let cause = obstacle.cloned().unwrap_or_else(|| {
+        Error::new(ErrorKind::PeerLost, "the network is down in that direction only")
+    });
+    cause.with_kind(ErrorKind::PeerLost).context("the peer heard nothing from us, and gave up")
+}
+
 /// The peer's host has refused several probes in a row.
 pub(super) fn port_closed() -> Error {
     let text = "the peer's process has ended: its host says that its UDP port is closed";

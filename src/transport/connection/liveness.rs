@@ -32,7 +32,7 @@ pub(super) struct Liveness {
     /// The count of frames that have come, and when it last rose.
     frames: u64,
     heard: Instant,
-    /// The same for acknowledgements, which show that the path works in both directions.
+    /// The same for acknowledged packets, which show that the path works in both directions.
     acks: u64,
     acknowledged: Instant,
     /// How many probes have left since then.
@@ -67,7 +67,7 @@ impl Liveness {
         }
     }
 
-    /// Takes in how many frames have come in all, and how many of those were acknowledgements.
+    /// Takes in how many frames have come in all, and how many of our packets are acknowledged.
     pub(super) fn on_frames(&mut self, frames: u64, acks: u64, now: Instant) {
         if frames > self.frames {
             self.frames = frames;
@@ -125,15 +125,19 @@ impl Liveness {
         }
     }
 
-    /// Whether packets should leave without an ECN mark now, in case the path drops those with one.
-    ///
-    /// If an unmarked packet is acknowledged, quinn gives ECN up for this connection. So only every
-    /// fourth probe is unmarked, and an outage usually ends with one that is marked.
-    pub(super) fn suspects_ecn(&self, handshaking: bool, now: Instant) -> bool {
-        if handshaking {
-            return now >= self.acknowledged + MARKED_HANDSHAKE;
-        }
-        self.probes > 0 && self.probes.is_multiple_of(4)
+    /// Whether a handshake has gone unanswered so long that the path may drop ECN marks.
+    pub(super) fn handshake_is_stuck(&self, now: Instant) -> bool {
+        now >= self.acknowledged + MARKED_HANDSHAKE
+    }
+
+    /// Whether a probe has had to be repeated.
+    pub(super) fn is_repeating_probes(&self) -> bool {
+        self.probes > 1
+    }
+
+    /// Whether our packets have not reached the peer for two keep-alives.
+    pub(super) fn is_unheard(&self) -> bool {
+        self.probes > PROBES_PER_KEEP_ALIVE
     }
 }
 

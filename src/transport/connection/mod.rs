@@ -19,8 +19,10 @@ use std::{
 
 use bytes::Bytes;
 use liveness::{Liveness, Verdict};
-use output::Output;
-use quinn_proto::{ConnectionHandle, DatagramEvent, Dir, Endpoint, StreamEvent, Transmit};
+use output::{Copies, Output};
+use quinn_proto::{
+    ConnectionError, ConnectionHandle, DatagramEvent, Dir, Endpoint, StreamEvent, Transmit,
+};
 use rustls::pki_types::CertificateDer;
 pub(crate) use stats::PathStats;
 pub(crate) use streams::{Read, Stream, Written};
@@ -32,7 +34,7 @@ use super::{
     port::{Registration, Remainder},
     tuning::{INITIAL_ROUND_TRIP, Transport},
 };
-use crate::{Error, Identity, Result, wire::Reason};
+use crate::{Error, ErrorKind, Identity, Result, wire::Reason};
 
 /// The bytes read, and the bytes sent, in one turn. Other tasks wait no longer than this takes,
 /// and the packets stay in the core's cache from decryption to their last copy.
@@ -44,6 +46,10 @@ const CALL_BYTES: usize = 8 << 10;
 /// A smoothed round trip that more than doubles in one turn, and gains this much besides, has taken
 /// in a sample of about a second or more. That is a pause, since no queue grows so suddenly.
 const SUDDEN_GAIN: Duration = Duration::from_millis(100);
+
+/// quinn holds acknowledgements behind a full congestion window, so two ends that both have a full
+/// one wait for each other. After this long, RFC 9000's default limit, one packet goes regardless.
+const LONGEST_ACK_DELAY: Duration = Duration::from_millis(25);
 
 /// A connection, owned by the task that polls it.
 ///
@@ -60,8 +66,12 @@ pub(crate) struct Connection {
     timer: Option<(Instant, Pin<Box<Sleep>>)>,
     hints: Arc<Hints>,
     liveness: Liveness,
-    /// Whether the next packet is a probe, which leaves even if the congestion window is full.
-    probe_is_due: bool,
+    /// Whether the next packet leaves even if the congestion window is full.
+    bypass_window: bool,
+    /// How many frames have come that the peer wants acknowledged, and by when a packet must leave
+    /// for the newest of them.
+    frames_to_acknowledge: u64,
+    ack_deadline: Option<Instant>,
     /// Whether packets may carry ECN marks at all.
     may_mark: bool,
     /// The network's last report about our packets, since the peer was last heard.
@@ -110,7 +120,11 @@ impl Connection {
         let now = self.now();
         if any_packets {
             let frames = self.quic.stats().frame_rx;
-            self.liveness.on_frames(frames.acks + frames.stream + frames.ping, frames.acks, now);
+            let to_acknowledge = frames.stream + frames.ping;
+            self.liveness.on_frames(frames.acks + to_acknowledge, self.hints.acknowledged(), now);
+            if to_acknowledge > std::mem::replace(&mut self.frames_to_acknowledge, to_acknowledge) {
+                self.ack_deadline.get_or_insert(now + LONGEST_ACK_DELAY);
+            }
             self.report = None;
             self.forget_pause(round_trip, now);
         }
@@ -119,6 +133,9 @@ impl Connection {
         }
         if self.is_established() && self.liveness.take_probe(now) {
             self.probe(now);
+        }
+        if self.ack_deadline.take_if(|deadline| *deadline <= now).is_some() {
+            self.bypass_window = true;
         }
         self.serve_endpoint();
         remainder == Remainder::More
@@ -134,7 +151,7 @@ impl Connection {
                 Quic::Connected => Event::Connected,
                 Quic::ConnectionLost { reason } => {
                     self.loss = Loss::Reported;
-                    Event::Lost(explain::ending(self.transport(), reason, self.last_obstacle()))
+                    Event::Lost(self.explain_ending(reason))
                 }
                 Quic::Stream(StreamEvent::Readable { id }) => Event::Readable(Stream(id)),
                 Quic::Stream(StreamEvent::Finished { id }) => Event::Acknowledged(Stream(id)),
@@ -156,6 +173,7 @@ impl Connection {
         let Some(mut deadline) = self.quic.poll_timeout() else { return false };
         if self.is_established() {
             deadline = deadline.min(self.liveness.next_probe());
+            deadline = deadline.min(self.ack_deadline.unwrap_or(deadline));
         }
         self.wake_at(cx, deadline)
     }
@@ -169,8 +187,8 @@ impl Connection {
             && let Some(transmit) = blocked.or_else(|| self.next_batch(now))
         {
             sent += transmit.size.max(CALL_BYTES);
-            let twice = self.hints.repeats(transmit.size) && !self.quic.is_handshaking();
-            self.output.send(transmit, twice, now);
+            let copies = self.copies_of(&transmit);
+            self.output.send(transmit, copies, now);
         }
         self.serve_endpoint();
         sent >= TURN_BYTES
@@ -213,17 +231,31 @@ impl Connection {
 
     /// Writes the next batch of packets to the output's buffer.
     fn next_batch(&mut self, now: Instant) -> Option<Transmit> {
-        let urgent = std::mem::take(&mut self.probe_is_due) || self.quic.is_closed();
+        let urgent = std::mem::take(&mut self.bypass_window) || self.quic.is_closed();
         let segments = if urgent { 1 } else { self.output.segments(self.quic.current_mtu(), now) };
         self.output.buffer.clear();
         self.hints.set_bypass(urgent);
         let transmit = self.quic.poll_transmit(now, segments, &mut self.output.buffer);
         self.hints.set_bypass(false);
         let mut transmit = transmit?;
-        if !self.may_mark || self.liveness.suspects_ecn(self.quic.is_handshaking(), now) {
+        self.ack_deadline = None;
+        let stuck = self.quic.is_handshaking() && self.liveness.handshake_is_stuck(now);
+        if stuck || !self.may_mark {
             transmit.ecn = None;
         }
         Some(transmit)
+    }
+
+    fn copies_of(&self, transmit: &Transmit) -> Copies {
+        if self.quic.is_handshaking() {
+            Copies::One
+        } else if transmit.ecn.is_some() && self.liveness.is_repeating_probes() {
+            Copies::SecondUnmarked
+        } else if self.hints.repeats(transmit.size) {
+            Copies::Two
+        } else {
+            Copies::One
+        }
     }
 
     /// Asks for a turn no later than `deadline`. Returns whether it is due at once.
@@ -256,7 +288,7 @@ impl Connection {
     /// Makes the peer acknowledge a packet, even if the congestion window is full.
     pub(crate) fn ping(&mut self) {
         self.quic.ping();
-        self.probe_is_due = true;
+        self.bypass_window = true;
     }
 
     /// Whether the peer has left a probe unanswered.
@@ -300,6 +332,15 @@ impl Connection {
         let kind = report.kind();
         self.report = Some(explain::report(report, peer.port()));
         Some(kind)
+    }
+
+    fn explain_ending(&self, reason: ConnectionError) -> Error {
+        let error = explain::ending(self.transport(), reason, self.last_obstacle());
+        // A peer that gives this end up says so with the code for an abort.
+        if error.kind() == ErrorKind::Aborted && self.liveness.is_unheard() {
+            return explain::one_way(self.last_obstacle());
+        }
+        error
     }
 
     fn last_obstacle(&self) -> Option<&Error> {
@@ -348,7 +389,9 @@ impl Connection {
             batch: Vec::new(),
             timer: None,
             hints,
-            probe_is_due: false,
+            bypass_window: false,
+            frames_to_acknowledge: 0,
+            ack_deadline: None,
             may_mark: true,
             report: None,
             refusals: 0,
@@ -423,7 +466,7 @@ impl Connection {
             window: stats.path.cwnd,
             bytes_sent: stats.udp_tx.bytes,
             bytes_received: stats.udp_rx.bytes,
-            acks_received: stats.frame_rx.acks,
+            acks_received: self.hints.acknowledged(),
             packets_sent: stats.udp_tx.datagrams,
             packets_lost: stats.path.lost_packets,
             refusals: self.refusals,
@@ -458,7 +501,7 @@ impl Drop for Connection {
             return;
         }
         let text = "the peer exited without shutting down";
-        self.start_closing(&Reason::new(crate::ErrorKind::Aborted, text));
+        self.start_closing(&Reason::new(ErrorKind::Aborted, text));
         let now = self.now();
         if let Some(transmit) = self.next_batch(now) {
             self.registration.port.socket.send(&transmit, &self.output.buffer);

@@ -19,6 +19,16 @@ use crate::{
 /// Routes change, and trying again costs one failed call.
 const WITHOUT_OFFLOAD: Duration = Duration::from_secs(60);
 
+/// How many times a batch is sent. The peer drops a copy of a packet that it has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Copies {
+    One,
+    Two,
+    /// The second has no ECN mark, and so counts only on a path that drops marked packets. quinn
+    /// then finds an unmarked packet acknowledged, and gives ECN up for this connection.
+    SecondUnmarked,
+}
+
 pub(super) struct Output {
     socket: Arc<Socket>,
     /// The packets of the batch that is being sent.
@@ -51,13 +61,16 @@ impl Output {
         Poll::Ready(self.blocked.take().map(|(transmit, _)| transmit))
     }
 
-    /// Sends the batch in the buffer, and again if `twice`. If there is no room, it is kept for
+    /// Sends the batch in the buffer. If there is no room, it is kept for
     /// [`poll_blocked`](Self::poll_blocked).
-    pub(super) fn send(&mut self, transmit: Transmit, twice: bool, now: Instant) {
+    pub(super) fn send(&mut self, mut transmit: Transmit, copies: Copies, now: Instant) {
         match self.socket.send(&transmit, &self.buffer) {
             Sent::Done => {
                 self.failure = None;
-                if twice {
+                if copies == Copies::SecondUnmarked {
+                    transmit.ecn = None;
+                }
+                if copies != Copies::One {
                     self.socket.send(&transmit, &self.buffer);
                 }
             }

@@ -79,7 +79,7 @@ impl Ledger {
         // It shrinks later than it grows, so that a count that hovers does not flood all peers
         // with notices.
         let count = self.loans.len() as u64;
-        if count <= 1 || count <= self.even_parts / 8 * 3 {
+        if count * 8 <= self.even_parts * 3 {
             self.even_parts = count.next_power_of_two();
         }
         self.rebalance();
@@ -238,6 +238,17 @@ mod tests {
         let (id, credit) = ledger.add();
         ledger.make_adjustable(id);
         assert_eq!((credit, ledger.take_changed()), (256 * MIB, vec![]));
+    }
+
+    #[test]
+    fn clients_that_come_and_go_one_at_a_time_cost_a_lasting_one_a_single_notice() {
+        let mut ledger = ledger();
+        let lasting = join(&mut ledger);
+        for _ in 0..100 {
+            let passing = join(&mut ledger);
+            ledger.remove(passing);
+        }
+        assert_eq!(ledger.take_changed(), [lasting]);
     }
 
     #[test]

@@ -75,6 +75,11 @@ impl SendCredit {
         self.set(account, 0);
     }
 
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub(in crate::pipe::proto) fn used(&self) -> u64 {
+        self.used
+    }
+
     /// Takes in the receiver's notice.
     pub(in crate::pipe::proto) fn set_terms(&mut self, terms: Terms) {
         let granted = terms.granted.wrapping_sub(self.terms.granted);
