@@ -68,6 +68,11 @@ impl Decoder {
         }
     }
 
+    /// How many bytes it holds of a frame that asks, which no credit covers.
+    pub(crate) fn partial_ask_bytes(&self) -> u64 {
+        if self.partial.first() == Some(&kind::ASK) { self.partial.len() as u64 } else { 0 }
+    }
+
     /// Whether the stream could end here without cutting a frame short.
     pub fn is_between_frames(&self) -> bool {
         self.partial.is_empty() && self.inline.is_none()

@@ -164,15 +164,22 @@ async fn a_connection_whose_descriptors_spend_the_budget_is_told_so_and_others_g
 #[cfg(target_os = "linux")]
 #[tokio::test(start_paused = true)]
 async fn a_message_larger_than_the_hosts_memory_is_refused_and_the_pipe_goes_on() {
-    let cluster = Cluster::simulated(1, 0.0);
-    let any_size = Config::default().limits(tensorduct::Limits::default().message_bytes(u64::MAX));
-    let (mut near, mut far) =
-        crate::Pair::with(&cluster, any_size, Config::default()).await.pipe().await;
-    // 16 TiB, of which each GiB is the same untouched one. The system would map each of them.
-    let gibibyte = tensorduct::Tensor::zeros(tensorduct::DType::U8, &[1 << 30]).unwrap();
-    near.send((0..1 << 14).map(|_| ("", gibibyte.clone())).collect()).await.unwrap();
-    fails(far.recv().await, ErrorKind::OutOfMemory, &["17592186044416 bytes", "refused"]);
-    fails(near.flush().await, ErrorKind::OutOfMemory, &["17592186044416 bytes", "refused"]);
-    near.send(numbered(0, 8)).await.unwrap();
-    expect(&mut far, &numbered(0, 8)).await;
+    // With the larger budget it leaves on credit, and with the smaller it asks.
+    for budget in [256 << 20, 1 << 50] {
+        let limits = tensorduct::Limits::default().message_bytes(u64::MAX);
+        let any_size = Config::default().limits(limits).memory_budget(budget);
+        let mut pair =
+            crate::Pair::with(&Cluster::simulated(1, 0.0), any_size, Config::default()).await;
+        let (mut near, mut far) = pair.pipe().await;
+        near.send(numbered(0, 8)).await.unwrap();
+        // 16 TiB, of which each GiB is the same untouched one. The system would map each of them.
+        let gibibyte = tensorduct::Tensor::zeros(tensorduct::DType::U8, &[1 << 30]).unwrap();
+        near.send((0..1 << 14).map(|_| ("", gibibyte.clone())).collect()).await.unwrap();
+        sleep(ms(300)).await;
+        expect(&mut far, &numbered(0, 8)).await;
+        fails(far.recv().await, ErrorKind::OutOfMemory, &["17592186044416 bytes", "refused"]);
+        fails(near.flush().await, ErrorKind::OutOfMemory, &["17592186044416 bytes", "refused"]);
+        near.send(numbered(1, 8)).await.unwrap();
+        expect(&mut far, &numbered(1, 8)).await;
+    }
 }

@@ -3,7 +3,7 @@
 //! Reading and decoding happen outside the session's lock. What they give is kept as a list of
 //! arrivals, which one visit to the lock delivers.
 
-use std::{collections::VecDeque, task::Context};
+use std::{collections::VecDeque, sync::Arc, task::Context};
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -12,7 +12,7 @@ use super::reorder::Reorder;
 use crate::{
     Error, ErrorKind, Limits, Result,
     pipe::{
-        proto::PipeTable,
+        proto::{MemoryUsage, OutsideCredit, PipeTable},
         session::{Request, Session},
     },
     transport::{Connection, Read, Stream, Written},
@@ -32,6 +32,8 @@ pub(super) struct FrameStreams {
     limits: Limits,
     /// How many more bytes may wait out of order, over all streams.
     reorder_room: u64,
+    /// The frames that ask and have not come whole. A descriptor may have megabytes.
+    partial_asks: OutsideCredit,
 }
 
 struct FrameStream {
@@ -70,7 +72,7 @@ enum Arrival {
 }
 
 impl FrameStreams {
-    pub(super) fn new(limits: Limits, reorder_room: u64) -> Self {
+    pub(super) fn new(limits: Limits, reorder_room: u64, endpoint: Arc<MemoryUsage>) -> Self {
         Self {
             streams: FxHashMap::default(),
             opened: 0,
@@ -79,6 +81,7 @@ impl FrameStreams {
             arrivals: Vec::new(),
             limits,
             reorder_room,
+            partial_asks: OutsideCredit::new(endpoint),
         }
     }
 
@@ -117,6 +120,7 @@ impl FrameStreams {
         };
         let mut arrive = |arrival| self.arrivals.push((id, arrival));
         let FrameStream { reorder, decoder, reading, .. } = this;
+        let counted = decoder.partial_ask_bytes();
         let read = conn.read(stream, false, |offset, chunk| {
             reorder.push(offset, chunk, &mut self.reorder_room, |chunk| {
                 if let Err(error) = decode(decoder, reading, chunk, &mut arrive) {
@@ -125,8 +129,16 @@ impl FrameStreams {
                 }
             })
         })?;
+        self.partial_asks.remove(counted);
         match read {
-            Read::Blocked => return Ok(()),
+            Read::Blocked => {
+                if let Err(error) = self.partial_asks.try_add(decoder.partial_ask_bytes()) {
+                    *decoder = Decoder::new(self.limits);
+                    *reading = Reading::Broken;
+                    arrive(Arrival::Broken(error));
+                }
+                return Ok(());
+            }
             Read::Reset => {
                 arrive(Arrival::Broken(Error::new(ErrorKind::Aborted, "the peer reset the stream")))
             }
@@ -137,6 +149,7 @@ impl FrameStreams {
         }
         arrive(Arrival::Ended);
         reorder.clear(&mut self.reorder_room);
+        *decoder = Decoder::new(self.limits);
         *reading = Reading::Ended;
         if this.writing == Writing::Ended {
             self.streams.remove(&id);

@@ -19,27 +19,29 @@ pub(super) struct Notices {
     writing: Option<(Stream, VecDeque<Bytes>)>,
     /// The stream of the peer's newest notice. Streams are numbered in the order of sending.
     newest_read: Option<Stream>,
+    unapplied: Option<CreditNotice>,
 }
 
 impl Notices {
     pub(super) fn new(lease: Lease) -> Self {
-        Self { lease, unsent: None, writing: None, newest_read: None }
+        Self { lease, unsent: None, writing: None, newest_read: None, unapplied: None }
     }
 
-    /// Takes in a notice that came on `stream`, unless a later one has overtaken it. An error ends
-    /// the connection.
-    pub(super) fn on_notice(
-        &mut self,
-        session: &Session,
-        stream: Stream,
-        notice: CreditNotice,
-    ) -> Result<()> {
-        if self.newest_read.is_some_and(|newest| newest > stream) {
-            return Ok(());
+    /// Keeps a notice that came on `stream`, unless a later one has overtaken it.
+    pub(super) fn on_notice(&mut self, stream: Stream, notice: CreditNotice) {
+        if self.newest_read.is_none_or(|newest| newest < stream) {
+            self.newest_read = Some(stream);
+            self.unapplied = Some(notice);
         }
-        self.newest_read = Some(stream);
-        let demand = session.with(|state| state.table.on_notice(notice))?;
-        self.lease.set_demand(demand);
+    }
+
+    /// Acts on the newest notice. That visits every pipe and connection, so it is done once in a
+    /// turn however many came. An error ends the connection.
+    pub(super) fn apply(&mut self, session: &Session) -> Result<()> {
+        if let Some(notice) = self.unapplied.take() {
+            let demand = session.with(|state| state.table.on_notice(notice))?;
+            self.lease.set_demand(demand);
+        }
         Ok(())
     }
 

@@ -69,7 +69,7 @@ impl PrimaryDriver {
     ) -> Self {
         let reorder_room = context.transport.settings.window;
         let streams = Streams {
-            frames: FrameStreams::new(context.config.limits, reorder_room),
+            frames: FrameStreams::new(context.config.limits, reorder_room, lease.usage()),
             notices: Notices::new(lease),
             upkeep: Box::pin(sleep(Duration::ZERO)),
             idle: IdleClock::default(),
@@ -235,16 +235,23 @@ impl Streams {
                 self.frames.read(conn, stream)?;
                 self.limit_wait_for_marker(stream.index());
             } else if let Some(notice) = self.stripes_in.read(conn, &self.session, stream)? {
-                self.notices.on_notice(&self.session, stream, notice)?;
+                self.notices.on_notice(stream, notice);
             }
         }
         self.readable = readable;
+        self.notices.apply(&self.session)?;
         self.expire_unmarked(cx);
 
         let woke_application = self.deliver_frames();
         // After the frames, which may hold the descriptors that stripes wait for.
         let patience = self.context.config.descriptor_patience();
         self.stripes_in.start_waiting(conn, &self.session, patience)?;
+        if self.stripes_in.has_waiting() {
+            // A lane on another thread may free these stripes at any moment, and can wake only a
+            // task that is registered. So register, and then look again.
+            self.session.with(|state| state.register_driver(cx));
+            self.stripes_in.start_waiting(conn, &self.session, patience)?;
+        }
         Ok(woke_application)
     }
 

@@ -11,7 +11,10 @@ use tokio::time::Instant;
 
 use crate::{
     Error, Result,
-    pipe::{proto::Destination, session::Session},
+    pipe::{
+        proto::{AssemblyPlan, Destination},
+        session::Session,
+    },
     transport::{Connection, Read, Stream},
     wire::{Assembly, CreditNotice, StripeHeader, StripeReader},
 };
@@ -100,10 +103,8 @@ impl StripeReceiver {
     ) -> Result<()> {
         for (stream, header, since) in std::mem::take(&mut self.waiting) {
             let assembly = match session.with(|state| state.table.locate_stripe(&header)) {
-                Destination::Here(assembly) => Ok(assembly),
-                Destination::Prepare(plan) => {
-                    plan.carry_out().inspect(|assembly| install(session, &header, assembly))
-                }
+                Destination::Here(assembly) => Some(assembly),
+                Destination::Prepare(plan) => prepare(session, &header, plan),
                 Destination::NotYetKnown if since.elapsed() > patience => {
                     return Err(Error::protocol(format!("no descriptor came for {header:?}")));
                 }
@@ -111,18 +112,18 @@ impl StripeReceiver {
                     self.waiting.push((stream, header, since));
                     continue;
                 }
-                Destination::Gone => {
-                    conn.stop(stream);
-                    continue;
-                }
+                Destination::Gone => None,
             };
-            let body = assembly.and_then(|assembly| {
-                let reader = assembly.reader(header.index)?;
-                let assembly = Arc::downgrade(&assembly);
-                Ok(Body { pipe: header.pipe, assembly, reader, fresh: true })
-            });
-            match body {
-                Ok(body) => self.read_body(conn, session, stream, body),
+            let Some(assembly) = assembly else {
+                conn.stop(stream);
+                continue;
+            };
+            match assembly.reader(header.index) {
+                Ok(reader) => {
+                    let assembly = Arc::downgrade(&assembly);
+                    let body = Body { pipe: header.pipe, assembly, reader, fresh: true };
+                    self.read_body(conn, session, stream, body);
+                }
                 Err(error) => {
                     conn.stop(stream);
                     report(session, header.pipe, Err(error));
@@ -160,12 +161,17 @@ impl StripeReceiver {
     }
 }
 
-/// Gives a message the memory that its first stripe has prepared.
-fn install(session: &Session, header: &StripeHeader, assembly: &Arc<Assembly>) {
+/// Gives a message its memory, at its first stripe. `None` if there is none to be had.
+fn prepare(session: &Session, header: &StripeHeader, plan: AssemblyPlan) -> Option<Arc<Assembly>> {
+    let assembly = plan.carry_out();
     session.with(|state| {
-        state.table.change(header.pipe, |pipe, _| pipe.install(header.message, assembly));
+        state.table.change(header.pipe, |pipe, connection| match &assembly {
+            Ok(assembly) => pipe.install(header.message, assembly),
+            Err(error) => pipe.lack_memory(header.message, error.clone(), connection),
+        });
         state.table.retry_waiting_stripes();
     });
+    assembly.ok()
 }
 
 /// Tells a pipe that a message is whole, or that a stripe was bad.

@@ -14,7 +14,7 @@ use super::{
     connection::ConnectionState,
     credit::{Account, Charge},
     ending::{End, Ending, Failure, Loss, Origin},
-    incoming::{AssemblyPlan, Incoming, Memory, Taken, expects_no_stripe},
+    incoming::{AssemblyPlan, Incoming, Memory, Striped, Taken, expects_no_stripe},
     posted::Posted,
 };
 use crate::{
@@ -66,6 +66,8 @@ pub(crate) enum Next {
     Message(Taken),
     /// The message with this number asks. Carry out the plan, and `install` the result or refuse.
     NeedsMemory(u64, AssemblyPlan),
+    /// There was no memory for the message with this number. Refuse it.
+    LacksMemory(u64, Error),
     End,
 }
 
@@ -140,6 +142,7 @@ impl Inbound {
                 Destination::Prepare(striped.plan(self.posted.take_for_landing(index)))
             }
             Memory::Preparing | Memory::Asking => Destination::NotYetKnown,
+            Memory::Lacking(_) => Destination::Gone,
         })
     }
 
@@ -152,6 +155,21 @@ impl Inbound {
             && matches!(striped.memory, Memory::Unchosen | Memory::Preparing)
         {
             striped.memory = Memory::Assembling(assembly.clone());
+        }
+    }
+
+    /// The plan for message `number` has failed with `error`.
+    pub(super) fn lack_memory(
+        &mut self,
+        number: u64,
+        error: Error,
+        connection: &mut ConnectionState,
+    ) {
+        if let Some(index) = self.index_of(number)
+            && let Some((Incoming::Striped(striped), _)) = self.queue.get_mut(index)
+        {
+            striped.memory = Memory::Lacking(error);
+            connection.effects.wake(&mut self.reader);
         }
     }
 
@@ -199,6 +217,9 @@ impl Inbound {
         match first {
             Incoming::Striped(striped) if first.is_asking() && !self.ending.has_failed() => {
                 Poll::Ready(Ok(Next::NeedsMemory(self.taken, striped.plan(None))))
+            }
+            Incoming::Striped(Striped { memory: Memory::Lacking(error), .. }) => {
+                Poll::Ready(Ok(Next::LacksMemory(self.taken, error.clone())))
             }
             _ => self.wait(cx, connection),
         }

@@ -24,7 +24,8 @@ pub(crate) struct Striped {
 /// ```text
 ///  Ask ─▶ Asking ─┬─ `recv` allocates for it: Grant ─────────────────────────┐
 ///                 │ buffers are posted for it: Grant                         ▼
-///  Striped ───────┴─▶ Unchosen ─ its first stripe comes ─▶ Preparing ─▶ Assembling
+///  Striped ───────┴─▶ Unchosen ─ its first stripe comes ─▶ Preparing ─┬─▶ Assembling
+///                                                                       └─▶ Lacking
 /// ```
 ///
 /// The choice waits for the first stripe, which may come long after the descriptor, so that
@@ -37,6 +38,8 @@ pub(super) enum Memory {
     Preparing,
     /// Streams hold it weakly, so dropping this frees the memory.
     Assembling(Arc<Assembly>),
+    /// The host had too little. The message is refused when its turn comes.
+    Lacking(Error),
 }
 
 /// What it takes to give a message its memory. That is too slow to do under the session's lock.
@@ -103,7 +106,7 @@ impl Incoming {
             Memory::Assembling(assembly) => assembly.is_complete(),
             // With no bytes there is no stripe to wait for.
             Memory::Unchosen => striped.descriptor.byte_len() == 0,
-            Memory::Asking | Memory::Preparing => false,
+            Memory::Asking | Memory::Preparing | Memory::Lacking(_) => false,
         }
     }
 }

@@ -30,7 +30,7 @@ mod table;
 mod tests;
 
 pub(crate) use connection::ConnectionState;
-pub(crate) use credit::{Demand, MemoryUsage, Terms};
+pub(crate) use credit::{Demand, MemoryUsage, OutsideCredit, Terms};
 pub(crate) use effects::Effects;
 pub(crate) use inbound::{Destination, Next};
 pub(crate) use incoming::{AssemblyPlan, Incoming};

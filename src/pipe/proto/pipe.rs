@@ -295,6 +295,16 @@ impl PipeState {
         self.inbound.install(number, assembly, &mut self.out);
     }
 
+    /// See [`Inbound::lack_memory`].
+    pub(crate) fn lack_memory(
+        &mut self,
+        number: u64,
+        error: Error,
+        connection: &mut ConnectionState,
+    ) {
+        self.inbound.lack_memory(number, error, connection);
+    }
+
     /// One of the peer's messages has all its stripes.
     pub(crate) fn on_whole(&mut self, connection: &mut ConnectionState) {
         self.inbound.on_whole(connection);

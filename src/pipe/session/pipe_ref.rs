@@ -76,6 +76,9 @@ impl PipeRef {
             match next {
                 Next::Message(taken) => return Poll::Ready(taken.into_message().map(Some)),
                 Next::NeedsMemory(number, plan) => self.allocate(number, plan)?,
+                Next::LacksMemory(number, error) => {
+                    return Poll::Ready(Err(self.refuse(number, error)));
+                }
                 Next::End => return Poll::Ready(Ok(None)),
             }
         }
@@ -83,16 +86,15 @@ impl PipeRef {
 
     /// Gives memory to the message that asks and grants it, or else refuses it.
     fn allocate(&self, number: u64, plan: AssemblyPlan) -> Result<()> {
-        match plan.carry_out() {
-            Ok(assembly) => {
-                self.change(|pipe, _| pipe.install(number, &assembly));
-                Ok(())
-            }
-            Err(error) => {
-                self.change(|pipe, connection| pipe.refuse(Reason::from(&error), connection));
-                Err(self.name_peer(error.context(format!("message {number} was refused"))))
-            }
-        }
+        let assembly = plan.carry_out().map_err(|error| self.refuse(number, error))?;
+        self.change(|pipe, _| pipe.install(number, &assembly));
+        Ok(())
+    }
+
+    /// Refuses the next message because of `error`, and returns the error for the reader.
+    fn refuse(&self, number: u64, error: Error) -> Error {
+        self.change(|pipe, connection| pipe.refuse(Reason::from(&error), connection));
+        self.name_peer(error.context(format!("message {number} was refused")))
     }
 
     /// Makes a message ready to be committed, unless it is over the peer's limits.

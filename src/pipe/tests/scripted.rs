@@ -29,7 +29,10 @@ impl Script {
         let network = Network::new(1, Link::new(1000.0, Duration::from_millis(2)));
         let credentials = Credentials::from_key(ClusterKey::generate().unwrap());
         let on = |host| {
-            Config::default().memory_budget(1 << 20).simulate(network.host([10, 0, 0, host]))
+            Config::default()
+                .memory_budget(1 << 20)
+                .endpoint_memory_budget(8 << 20)
+                .simulate(network.host([10, 0, 0, host]))
         };
         let endpoint = |host| Endpoint::with_config(credentials.clone(), on(host)).unwrap();
         let listener = endpoint(1).listen("10.0.0.1:1").await.unwrap();
@@ -278,4 +281,23 @@ async fn a_notice_that_breaks_the_rules_ends_the_connection() {
         script.one_way(&[&notice]).await;
         assert_says(&script.loss().await, ErrorKind::Protocol, words);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn descriptors_that_ask_and_never_come_whole_count_against_the_budget() {
+    let mut script = Script::new().await;
+    let mut start_of_an_ask = vec![0; 7 << 20];
+    start_of_an_ask[..5].copy_from_slice(b"\x03\0\0\x80\0");
+    let mut pipes = Vec::new();
+    for _ in 0..11 {
+        let (stream, far) = script.open(&[]).await;
+        script.write(stream, &start_of_an_ask).await;
+        pipes.push((stream, far));
+    }
+    assert_says(
+        &script.abort_of(pipes[10].0).await,
+        ErrorKind::Overloaded,
+        "endpoint_memory_budget",
+    );
+    script.assert_serving().await;
 }

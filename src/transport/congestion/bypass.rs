@@ -25,8 +25,6 @@ pub(in crate::transport) struct BypassFactory {
 struct Bypass {
     inner: Box<dyn Controller>,
     hints: Arc<Hints>,
-    /// When the losses of the last outage were first reported.
-    outage_ended: Option<Instant>,
 }
 
 impl ControllerFactory for BypassFactory {
@@ -36,7 +34,7 @@ impl ControllerFactory for BypassFactory {
             return kept;
         }
         let inner = self.inner.clone().build(now, mtu);
-        Box::new(Bypass { inner, hints: self.hints.clone(), outage_ended: None })
+        Box::new(Bypass { inner, hints: self.hints.clone() })
     }
 }
 
@@ -58,16 +56,10 @@ impl Controller for Bypass {
         self.inner.on_end_acks(now, in_flight, idle, largest);
     }
 
-    fn on_congestion_event(&mut self, now: Instant, sent: Instant, persistent: bool, lost: u64) {
-        // An outage's last probes are reported lost after the rest. Cubic would take them for new
-        // congestion, and leave slow start with a window of two packets.
-        if self.outage_ended.is_some_and(|ended| sent <= ended) {
-            return;
-        }
-        if persistent {
-            self.outage_ended = Some(now);
-        }
-        self.inner.on_congestion_event(now, sent, persistent, lost);
+    fn on_congestion_event(&mut self, now: Instant, sent: Instant, _: bool, lost: u64) {
+        // quinn calls an outage persistent congestion, after which Cubic would start again from two
+        // packets and take many seconds on a long link. It counts as one ordinary loss instead.
+        self.inner.on_congestion_event(now, sent, false, lost);
     }
 
     fn on_mtu_update(&mut self, mtu: u16) {
@@ -75,7 +67,7 @@ impl Controller for Bypass {
     }
 
     fn clone_box(&self) -> Box<dyn Controller> {
-        Box::new(Self { inner: self.inner.clone_box(), hints: self.hints.clone(), ..*self })
+        Box::new(Self { inner: self.inner.clone_box(), hints: self.hints.clone() })
     }
 
     fn initial_window(&self) -> u64 {

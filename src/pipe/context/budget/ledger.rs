@@ -63,9 +63,7 @@ impl Ledger {
         let id = self.next_id;
         self.next_id += 1;
         self.even_parts = self.even_parts.max((self.loans.len() as u64 + 1).next_power_of_two());
-        // It may never come back, so half of what could be lent is left for the next.
-        let free = self.free();
-        let held = self.even_share().min((self.most_of(free) / 2).max(free / SLICES));
+        let held = self.even_share().min(self.first_credit());
         let terms = Terms { granted: 0, target: held, heard: 0 };
         self.loans.insert(id, Loan { held, terms, demand: Demand::default(), adjustable: false });
         self.lent += held;
@@ -183,6 +181,18 @@ impl Ledger {
         cap
     }
 
+    /// The most that a hello may give. A peer that takes no notices never gives it back, so all such
+    /// peers share half of the budget. The first gets half of that, and each later one an eighth of
+    /// what is left.
+    fn first_credit(&self) -> u64 {
+        let fixed = self.loans.values().filter(|loan| !loan.adjustable);
+        let fixed: u64 = fixed.map(|loan| loan.held).sum();
+        let left = (self.total / 2).saturating_sub(fixed);
+        let share = if fixed == 0 { left / 2 } else { left / 8 };
+        let free = self.free();
+        share.min(self.most_of(free) / 2).max(free / SLICES)
+    }
+
     fn even_share(&self) -> u64 {
         self.most.min(self.total / 4 / self.even_parts)
     }
@@ -288,6 +298,15 @@ mod tests {
             let (_, credit) = ledger.add();
             assert!(ledger.lent() <= 768 * MIB && credit > 128 << 10, "{credit} {ledger:?}");
         }
+    }
+
+    #[test]
+    fn a_dozen_peers_that_take_no_notices_each_get_megabytes_and_leave_much_to_one_that_does() {
+        let mut ledger = ledger();
+        assert!((0..13).all(|_| ledger.add().1 > 4 * MIB));
+        let id = join(&mut ledger);
+        want(&mut ledger, id, u64::MAX);
+        assert_eq!(ledger.loans[&id].held, 128 * MIB);
     }
 
     #[test]

@@ -17,4 +17,4 @@ pub(super) use account::Account;
 pub(super) use receiving::{Charge, ReceiveCredit};
 pub(crate) use receiving::{Demand, Terms};
 pub(super) use sending::SendCredit;
-pub(crate) use usage::MemoryUsage;
+pub(crate) use usage::{MemoryUsage, OutsideCredit};

@@ -1,12 +1,12 @@
 //! The credit that this end gives its peer.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
 use super::{
     account::{Account, excess_of},
-    usage::MemoryUsage,
+    usage::{MemoryUsage, OutsideCredit},
 };
-use crate::{Error, ErrorKind, Result, wire::RESERVE};
+use crate::{Error, Result, wire::RESERVE};
 
 #[derive(Debug)]
 pub(in crate::pipe::proto) struct ReceiveCredit {
@@ -15,9 +15,7 @@ pub(in crate::pipe::proto) struct ReceiveCredit {
     used: u64,
     terms: Terms,
     demand: Demand,
-    endpoint: Arc<MemoryUsage>,
-    /// This session's part of what the endpoint holds outside any connection's credit.
-    outside: u64,
+    outside: OutsideCredit,
     /// Whether the budget has gone back to the endpoint, so that `used` is outside it too.
     disconnected: bool,
 }
@@ -48,14 +46,12 @@ pub(in crate::pipe::proto) enum Charge {
 impl ReceiveCredit {
     /// `budget` is the one in our hello.
     pub(in crate::pipe::proto) fn new(budget: u64, endpoint: Arc<MemoryUsage>) -> Self {
-        endpoint.sessions.fetch_add(1, Relaxed);
         Self {
             budget,
             used: 0,
             terms: Terms { granted: 0, target: budget, heard: 0 },
             demand: Demand::default(),
-            endpoint,
-            outside: 0,
+            outside: OutsideCredit::new(endpoint),
             disconnected: false,
         }
     }
@@ -75,12 +71,7 @@ impl ReceiveCredit {
         if more_excess > self.budget - self.used {
             return Err(Error::protocol(format!("a message of {cost} bytes overdraws its credit")));
         }
-        if outside > 0 {
-            if !self.endpoint.admits(self.outside, outside) {
-                return Err(self.overloaded());
-            }
-            self.hold_outside(outside);
-        }
+        self.outside.try_add(outside)?;
         self.used += more_excess;
         account.used = total;
         Ok(())
@@ -90,12 +81,12 @@ impl ReceiveCredit {
     pub(in crate::pipe::proto) fn release(&mut self, account: &mut Account, charge: Charge) {
         let cost = match charge {
             Charge::Credit(cost) => cost,
-            Charge::Descriptor(bytes) => return self.release_outside(bytes),
+            Charge::Descriptor(bytes) => return self.outside.remove(bytes),
         };
         let excess = account.excess().min(cost);
         account.used -= cost;
         self.used -= excess;
-        self.release_outside(if self.disconnected { cost } else { cost - excess });
+        self.outside.remove(if self.disconnected { cost } else { cost - excess });
     }
 
     /// Takes in what the endpoint's budget now offers this connection.
@@ -125,43 +116,15 @@ impl ReceiveCredit {
     pub(in crate::pipe::proto) fn disconnect(&mut self) {
         if !self.disconnected {
             self.disconnected = true;
-            self.hold_outside(self.used);
+            self.outside.add(self.used);
         }
-    }
-
-    fn hold_outside(&mut self, bytes: u64) {
-        self.outside += bytes;
-        self.endpoint.outside_credit.fetch_add(bytes, Relaxed);
-    }
-
-    fn release_outside(&mut self, bytes: u64) {
-        if bytes > 0 {
-            self.outside -= bytes;
-            self.endpoint.outside_credit.fetch_sub(bytes, Relaxed);
-        }
-    }
-
-    #[cold]
-    fn overloaded(&self) -> Error {
-        let text = format!(
-            "the receiver has spent its endpoint_memory_budget of {} bytes on unread messages, \
-             and this connection's pipes hold more than their share; read them, or use fewer",
-            self.endpoint.limit()
-        );
-        Error::new(ErrorKind::Overloaded, text)
-    }
-}
-
-impl Drop for ReceiveCredit {
-    fn drop(&mut self) {
-        self.release_outside(self.outside);
-        self.endpoint.sessions.fetch_sub(1, Relaxed);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ErrorKind;
 
     fn credit(budget: u64, endpoint: &Arc<MemoryUsage>) -> (ReceiveCredit, Account) {
         (ReceiveCredit::new(budget, endpoint.clone()), Account::default())

@@ -1,8 +1,11 @@
 //! How much of an endpoint's memory budget is spoken for.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-use crate::wire::RESERVE;
+use crate::{Error, ErrorKind, Result, wire::RESERVE};
 
 /// How far memory outside any connection's credit may pass the endpoint's budget, and how much more
 /// is then shared evenly. 64 MiB fills the reserves of 2,048 pipes.
@@ -22,9 +25,16 @@ pub(crate) struct MemoryUsage {
     lent: AtomicU64,
     /// Messages that wait outside that credit: those in a pipe's reserve, the descriptors of those
     /// that ask, and all that is unread from connections that have ended.
-    pub(super) outside_credit: AtomicU64,
-    /// How many sessions may hold some of that.
-    pub(super) sessions: AtomicU64,
+    outside_credit: AtomicU64,
+    /// How many [`OutsideCredit`]s may hold some of that.
+    holders: AtomicU64,
+}
+
+/// One session's part of what waits outside credit. Dropping it stops counting that part.
+#[derive(Debug)]
+pub(crate) struct OutsideCredit {
+    endpoint: Arc<MemoryUsage>,
+    bytes: u64,
 }
 
 impl MemoryUsage {
@@ -40,18 +50,61 @@ impl MemoryUsage {
         self.outside_credit.load(Relaxed)
     }
 
-    pub(super) fn limit(&self) -> u64 {
-        self.limit
-    }
-
     /// Whether a session that has `held` bytes outside its credit may have `more`. Once the budget
     /// is spent, only those below an even share may, so the sessions that spent it starve nobody.
-    pub(super) fn admits(&self, held: u64, more: u64) -> bool {
+    fn admits(&self, held: u64, more: u64) -> bool {
         let total = self.lent.load(Relaxed) + self.outside_credit() + more;
         if total <= self.limit.saturating_add(OVERDRAFT) {
             return true;
         }
-        let share = OVERDRAFT / self.sessions.load(Relaxed).max(FEWEST_SHARES);
+        let share = OVERDRAFT / self.holders.load(Relaxed).max(FEWEST_SHARES);
         held + more <= share.max(RESERVE)
+    }
+}
+
+impl OutsideCredit {
+    pub(crate) fn new(endpoint: Arc<MemoryUsage>) -> Self {
+        endpoint.holders.fetch_add(1, Relaxed);
+        Self { endpoint, bytes: 0 }
+    }
+
+    /// Counts `bytes` more, unless the endpoint has no room for this session to hold them.
+    pub(crate) fn try_add(&mut self, bytes: u64) -> Result<()> {
+        if bytes > 0 {
+            if !self.endpoint.admits(self.bytes, bytes) {
+                return Err(self.overloaded());
+            }
+            self.add(bytes);
+        }
+        Ok(())
+    }
+
+    pub(super) fn add(&mut self, bytes: u64) {
+        self.bytes += bytes;
+        self.endpoint.outside_credit.fetch_add(bytes, Relaxed);
+    }
+
+    pub(crate) fn remove(&mut self, bytes: u64) {
+        if bytes > 0 {
+            self.bytes -= bytes;
+            self.endpoint.outside_credit.fetch_sub(bytes, Relaxed);
+        }
+    }
+
+    #[cold]
+    fn overloaded(&self) -> Error {
+        let text = format!(
+            "the receiver has spent its endpoint_memory_budget of {} bytes on unread messages, \
+             and this connection's pipes hold more than their share; read them, or use fewer",
+            self.endpoint.limit
+        );
+        Error::new(ErrorKind::Overloaded, text)
+    }
+}
+
+impl Drop for OutsideCredit {
+    fn drop(&mut self) {
+        self.remove(self.bytes);
+        self.endpoint.holders.fetch_sub(1, Relaxed);
     }
 }

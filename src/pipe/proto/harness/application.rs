@@ -101,6 +101,7 @@ impl Application {
                     let assembly = plan.carry_out().unwrap();
                     network.change(side, id, |pipe, _| pipe.install(number, &assembly));
                 }
+                Next::LacksMemory(_, error) => panic!("{error}"),
                 Next::End => return Poll::Ready(Ok(None)),
             }
         };
