@@ -1,5 +1,7 @@
 //! What a suite is made of.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 
 use crate::network::Network;
@@ -27,11 +29,13 @@ pub struct Entry {
     pub workload: Workload,
     /// Whether it runs at the same time as the row above, on the same network.
     pub joins: bool,
+    /// The program that runs both sides, if not this one.
+    pub program: Option<PathBuf>,
 }
 
 impl Entry {
     pub fn new(label: &'static str, contender: &'static str, workload: Workload) -> Self {
-        Self { label, contender, workload, joins: false }
+        Self { label, contender, workload, joins: false, program: None }
     }
 
     /// The same workload for each contender, labelled with the contender's name.

@@ -5,6 +5,8 @@
 //! and `report` prints the medians and the bars.
 
 mod case;
+mod earlier;
+mod faults;
 mod helper;
 mod network;
 mod peers;
@@ -16,6 +18,7 @@ mod worker;
 mod workload;
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
@@ -54,7 +57,17 @@ enum Command {
     /// Real processes under kills, freezes, restarts and partitions; fails on any fault
     Soak(soak::Options),
     /// Many connections to one server
-    Connections(soak::connections::Options),
+    Connections(faults::connections::Options),
+    /// A server's memory while many connections flood pipes that it does not read
+    Flood(faults::flood::Options),
+    /// How soon a killed server is known to be dead
+    Kill,
+    /// Recovery from outages on simulated links
+    Outages,
+    /// Seeded fault schedules on the simulated network; fails on any fault
+    Schedules(faults::schedules::Options),
+    #[command(hide = true)]
+    FaultServer { key: PathBuf },
     #[command(hide = true)]
     SoakRole { plan: String },
     #[command(hide = true, subcommand)]
@@ -76,6 +89,9 @@ struct Options {
     /// Run only the rows whose label contains this, as for profiling
     #[arg(long, value_name = "SUBSTRING", default_value = "", hide_default_value = true)]
     rows: String,
+    /// Compare with an earlier build of this program, which `bench/build-at` makes, and no peer
+    #[arg(long, value_name = "PROGRAM")]
+    against: Option<PathBuf>,
     /// Shrink every workload, to check that it runs; the figures mean nothing
     #[arg(long)]
     smoke: bool,
@@ -100,7 +116,12 @@ fn run(command: Command) -> Result<()> {
         Command::Encodings => suites::encodings::run(),
         Command::Train(options) => suites::train::run(&options),
         Command::Soak(options) => soak::run(&options),
-        Command::Connections(options) => soak::connections::run(&options),
+        Command::Connections(options) => faults::connections::run(&options),
+        Command::Flood(options) => faults::flood::run(&options),
+        Command::Kill => faults::kill::run(),
+        Command::Outages => faults::outages::run(),
+        Command::Schedules(options) => faults::schedules::run(&options),
+        Command::FaultServer { key } => faults::server::serve(&key),
         Command::SoakRole { plan } => soak::roles::play(serde_json::from_str(&plan)?),
         Command::Kv(options) => suites::dgl::kv(&options),
         Command::Graph(options) => suites::graph::run(&options),
@@ -117,6 +138,9 @@ async fn run_suite(mut cases: Vec<Case>, options: &Options) -> Result<()> {
     ensure!(!cases.is_empty(), "no case's name contains {:?}; pick from {names}", options.only);
     for case in &mut cases {
         case.entries.retain(|entry| entry.label.contains(&options.rows));
+    }
+    if let Some(program) = &options.against {
+        earlier::compare(&mut cases, program);
     }
     if options.smoke {
         let entries = cases.iter_mut().flat_map(|case| &mut case.entries);

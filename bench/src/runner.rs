@@ -1,6 +1,7 @@
 //! Runs a case: every entry in turn, several times, each in two fresh processes.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -79,9 +80,10 @@ async fn run_once(case: &Case, entry: &Entry, network: &Network) -> Result<Outco
         mtu: network.mtu,
         scratch: scratch.path().into(),
     };
-    let mut server = Worker::spawn(&network.server_prefix, "server", &job)?;
+    let program = entry.program.clone().map_or_else(std::env::current_exe, Ok)?;
+    let mut server = Worker::spawn(&network.server_prefix, &program, "server", &job)?;
     job.address = server.answer().await?;
-    let mut client = Worker::spawn(&network.client_prefix, "client", &job)?;
+    let mut client = Worker::spawn(&network.client_prefix, &program, "client", &job)?;
     let report = client.answer().await?;
     client.stop().await?;
     server.stop().await?;
@@ -96,9 +98,9 @@ struct Worker {
 }
 
 impl Worker {
-    fn spawn(prefix: &[String], role: &'static str, job: &Job) -> Result<Self> {
+    fn spawn(prefix: &[String], program: &Path, role: &'static str, job: &Job) -> Result<Self> {
         let mut words: Vec<OsString> = prefix.iter().map(OsString::from).collect();
-        words.push(std::env::current_exe()?.into());
+        words.push(program.into());
         let mut child = Command::new(&words[0])
             .args(&words[1..])
             .args([role, &serde_json::to_string(job)?])

@@ -19,12 +19,14 @@ use crate::worker::Job;
 /// Pipes with one setting changed.
 pub const INT8: &str = "tensorduct int8";
 pub const LANES: &str = "tensorduct 16 lanes";
+pub const POSTED: &str = "tensorduct posted";
 pub const SMALL_BUFFERS: &str = "tensorduct 208 KiB";
 
 static CONTENDERS: &[Contender] = &[
     Contender::new::<pipe::PipePeer>("tensorduct"),
     Contender::new::<pipe::PipePeer>(INT8),
     Contender::new::<pipe::PipePeer>(LANES),
+    Contender::new::<pipe::PipePeer>(POSTED),
     Contender::new::<pipe::PipePeer>(SMALL_BUFFERS),
     Contender::new::<rpc::Rpc>("tensorduct rpc"),
     Contender::new::<framed::Framed<tcp::Tcp>>("tcp"),

@@ -3,15 +3,18 @@
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use tensorduct::{
-    ClusterKey, Config, Credentials, DType, Encoding, Endpoint, Message, Pipe, Tensor,
+    ClusterKey, Config, Credentials, DType, Encoding, Endpoint, Message, Pipe, Tensor, TensorMut,
 };
 
-use super::{INT8, LANES, Peer, SMALL_BUFFERS};
+use super::{INT8, LANES, POSTED, Peer, SMALL_BUFFERS};
 use crate::worker::{Job, announce};
 use crate::workload::{Pattern, receipt};
 
 const KEY_FILE: &str = "cluster.key";
 const TENSOR: &str = "x";
+
+/// How many buffers a `POSTED` server takes turns with.
+const POSTED_BUFFERS: usize = 8;
 
 pub struct PipePeer {
     pipe: Pipe,
@@ -27,12 +30,21 @@ impl Peer for PipePeer {
         let mut listener = endpoint.listen(job.address).await?;
         announce(listener.local_addr())?;
         let mut pipe = listener.accept().await?;
+        if job.contender == POSTED {
+            for _ in 0..POSTED_BUFFERS {
+                pipe.post(vec![TensorMut::zeros(DType::U8, &[job.workload.bytes])?]);
+            }
+        }
         let (mut count, mut total) = (0, 0);
         while let Some(message) = pipe.recv().await? {
             let reply = match job.workload.pattern {
                 Pattern::OneWay { messages } => {
                     count += 1;
                     total += Self::bytes(&message)?.len();
+                    if job.contender == POSTED {
+                        let (_, tensor) = message.into_tensors().next().context("no tensor")?;
+                        pipe.post(vec![tensor.try_into_mut().ok().context("a shared buffer")?]);
+                    }
                     if count % messages != 0 {
                         continue;
                     }

@@ -3,7 +3,6 @@
 //! There are two of each role. The first of each is never killed, so that its memory, tasks and
 //! descriptors can be watched for the whole run. All traffic crosses a `relay` on loopback.
 
-pub mod connections;
 mod ledger;
 mod relay;
 pub mod roles;

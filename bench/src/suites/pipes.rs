@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::case::{Bar, Case, Entry, Unit};
 use crate::network::Network;
-use crate::peers::SMALL_BUFFERS;
+use crate::peers::{POSTED, SMALL_BUFFERS};
 use crate::worker::Flavor;
 use crate::workload::{Pattern, Workload};
 
@@ -101,7 +101,22 @@ pub fn cases() -> Vec<Case> {
             entries: Entry::each(&[OURS, "rustls", "tonic", "quinn"], large),
             bars: vec![beat("quinn", 0.95), Bar::Speed { of: OURS, over: "tonic", at_least: None }],
         },
+        posted("A run of 4 MB messages on loopback, posted and plain", Network::loopback),
     ]
+}
+
+/// A run of messages into posted buffers, against the same run with plain `recv`.
+pub fn posted(title: &'static str, network: fn() -> anyhow::Result<Network>) -> Case {
+    let run = Workload { pattern: Pattern::OneWay { messages: 50 }, ..echo(4_000_000, 1500) };
+    Case {
+        name: "posted",
+        title,
+        network,
+        flavor: Flavor::CurrentThread,
+        unit: Unit::MegabytesPerSecond,
+        entries: Entry::each(&[POSTED, OURS], run),
+        bars: vec![Bar::Speed { of: POSTED, over: OURS, at_least: Some(0.95) }],
+    }
 }
 
 pub fn echo(bytes: usize, millis: u64) -> Workload {

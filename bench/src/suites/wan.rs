@@ -1,6 +1,6 @@
 //! Across emulated wide-area links, beside TCP on the kernel's BBR with large buffers.
 
-use super::pipes::{OURS, beat, echo};
+use super::pipes::{OURS, beat, echo, posted};
 use super::rpc;
 use crate::case::{Bar, Case, Entry, Unit};
 use crate::network::Network;
@@ -96,6 +96,9 @@ pub fn cases() -> Vec<Case> {
         }),
         capped,
         calls,
+        posted("A run of 4 MB messages on ocean, posted and plain", || {
+            Network::wan("ocean", "bbr")
+        }),
         share("share-self", "One way on region, beside a flow of our own", OURS, || {
             Network::wan("region", "bbr")
         }),

@@ -1,0 +1,30 @@
+//! Turns a suite into a comparison with an earlier build of this program.
+
+use std::path::Path;
+
+use crate::case::{Bar, Case, Entry};
+use crate::peers::POSTED;
+
+/// No case may fall below this share of the earlier build's speed.
+const AT_LEAST: f64 = 0.95;
+
+/// Keeps only our own rows, and follows each with the same run by `program`.
+pub fn compare(cases: &mut Vec<Case>, program: &Path) {
+    // Flows that share a link have no speed of their own, and an earlier build may lack `POSTED`.
+    cases.retain(|case| !case.entries.iter().any(|entry| entry.joins || entry.contender == POSTED));
+    for case in cases {
+        case.bars.clear();
+        for entry in std::mem::take(&mut case.entries) {
+            if entry.contender.starts_with("tensorduct") {
+                let label = format!("{}, earlier", entry.label).leak();
+                case.bars.push(Bar::Speed {
+                    of: entry.label,
+                    over: label,
+                    at_least: Some(AT_LEAST),
+                });
+                let earlier = Entry { label, program: Some(program.into()), ..entry };
+                case.entries.extend([entry, earlier]);
+            }
+        }
+    }
+}
