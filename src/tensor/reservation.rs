@@ -3,16 +3,29 @@
 //! The system maps almost any amount of memory, and finds pages for it only as it is written. If
 //! there are none then, it kills the process.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
 
 use super::{available::available_memory, maps};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, sync::lock};
 
-/// Asking the system takes about 0.1 ms, a hundredth of the time to receive this much.
+/// Less than this is not worth asking the system about.
 const LEAST_CHECKED: u64 = 16 << 20;
 
 /// What all reservations of this process have yet to write. The system counts it as free.
 static UNWRITTEN: AtomicU64 = AtomicU64::new(0);
+
+/// The system's last answer: when it came, and how much may be claimed without asking again. Asking
+/// takes some 0.4 ms, in which every pipe of the connection waits.
+static LAST_ANSWER: Mutex<Option<(Instant, u64)>> = Mutex::new(None);
+
+/// How long an answer is believed, for up to a quarter of what was free.
+const ANSWER_LASTS: Duration = Duration::from_secs(2);
 
 /// A claim on memory that is about to be mapped and written.
 #[derive(Debug, Default)]
@@ -26,12 +39,23 @@ impl Reservation {
         if bytes < LEAST_CHECKED {
             return Ok(Self::default());
         }
+        if let Some((time, unasked)) = &mut *lock(&LAST_ANSWER)
+            && time.elapsed() < ANSWER_LASTS
+            && bytes <= *unasked
+        {
+            *unasked -= bytes;
+            UNWRITTEN.fetch_add(bytes, Relaxed);
+            return Ok(Self { unwritten: AtomicU64::new(bytes) });
+        }
         let Some(available) = available_memory() else { return Ok(Self::default()) };
         // Maps that are kept for reuse are freed, or used, by the allocation.
         let available = available.saturating_add(maps::spare_bytes());
         let claim = |claimed: u64| claimed.checked_add(bytes).filter(|&total| total <= available);
         match UNWRITTEN.fetch_update(Relaxed, Relaxed, claim) {
-            Ok(_) => Ok(Self { unwritten: AtomicU64::new(bytes) }),
+            Ok(claimed) => {
+                *lock(&LAST_ANSWER) = Some((Instant::now(), (available - claimed - bytes) / 4));
+                Ok(Self { unwritten: AtomicU64::new(bytes) })
+            }
             Err(claimed) => {
                 let free = available.saturating_sub(claimed);
                 let text = format!(

@@ -201,6 +201,13 @@ impl Credentials {
         Error::new(ErrorKind::Authentication, explain::failure(keys, alert, detail, by_peer))
     }
 
+    /// The size of the chain of certificates that a handshake sends, unless it is a cluster key's.
+    pub(crate) fn chain_bytes(&self) -> usize {
+        let Presented::Certificate { certified, .. } = &self.presented else { return 0 };
+        // Each has five bytes of framing.
+        certified.cert.iter().map(|cert| cert.len() + 5).sum()
+    }
+
     pub(super) fn resolver(&self) -> Result<Arc<SingleCertAndKey>> {
         let certified = match &self.presented {
             Presented::Certificate { certified, .. } => certified.clone(),

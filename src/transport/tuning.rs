@@ -27,9 +27,13 @@ const MAX_PACKET_BYTES: u16 = (MAX_BATCH_BYTES / 2) as u16;
 /// What every QUIC path must carry (RFC 9000, section 14).
 const MIN_PACKET_BYTES: u16 = 1200;
 
-/// The largest packet before MTU discovery. quinn panics if one of a handshake has 16,384 bytes,
-/// as it would with a long chain of certificates.
-const MAX_FIRST_PACKET_BYTES: u16 = 16_000;
+/// quinn panics if a packet of a handshake has 16,384 bytes. So if the certificates could fill one
+/// that large, a local path starts at this size, and finds its own by MTU discovery. That costs
+/// half a megabyte of probes, which a crowd of new connections cannot afford.
+const CAUTIOUS_PACKET_BYTES: u16 = 16_000;
+
+/// With the rest of a handshake, which is under 5 KB, these fit one such packet.
+const FEW_CERTIFICATE_BYTES: usize = 10_000;
 
 /// The most of a handshake that may wait for a lost packet. rustls takes a chain of up to 64 KiB.
 const HANDSHAKE_BYTES: usize = 72 << 10;
@@ -147,6 +151,11 @@ impl Transport {
         let Settings { liveness, window, ref network, .. } = self.settings;
         let route = network.route(peer);
         let packet = route.payload.clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
+        let first_packet = match route.local {
+            true if self.credentials.chain_bytes() <= FEW_CERTIFICATE_BYTES => packet,
+            true => packet.min(CAUTIOUS_PACKET_BYTES),
+            false => MIN_PACKET_BYTES,
+        };
         let mut discovery = MtuDiscoveryConfig::default();
         // A burst of ordinary loss can look like a black hole, so look again soon.
         discovery
@@ -187,11 +196,7 @@ impl Transport {
             // A millisecond of reordering at 1 Gbit/s is not loss. Time still finds real loss.
             .packet_threshold(128)
             .initial_rtt(INITIAL_ROUND_TRIP)
-            .initial_mtu(if route.local {
-                packet.min(MAX_FIRST_PACKET_BYTES)
-            } else {
-                MIN_PACKET_BYTES
-            })
+            .initial_mtu(first_packet)
             .mtu_discovery_config(Some(discovery))
             .ack_frequency_config(Some(acks))
             .congestion_controller_factory(Arc::new(BypassFactory {

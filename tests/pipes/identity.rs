@@ -90,13 +90,25 @@ async fn nodes_halfway_through_a_key_rotation_still_meet() {
 }
 
 #[tokio::test]
-async fn certificates_of_twenty_kilobytes_connect_on_loopback() {
+async fn certificates_of_ten_or_twenty_kilobytes_connect_on_loopback() {
     let ca = Authority::new("ours");
-    let large = |name: &str| {
-        let more_names = (0..400).map(|number| format!("{number}.{}.test", "a".repeat(42)));
-        ca.issue_for([name.to_owned()].into_iter().chain(more_names).collect(), 4000, &ca)
-    };
-    let (far, near) =
-        meet(&large("server.test"), &large("client.test"), Config::default()).await.unwrap();
-    assert!(far.identity().has_name("server.test") && near.identity().has_name("client.test"));
+    for names in [180, 400] {
+        let large = |name: &str| {
+            let more_names = (0..names).map(|number| format!("{number}.{}.test", "a".repeat(42)));
+            ca.issue_for([name.to_owned()].into_iter().chain(more_names).collect(), 4000, &ca)
+        };
+        let (far, near) =
+            meet(&large("server.test"), &large("client.test"), Config::default()).await.unwrap();
+        assert!(far.identity().has_name("server.test") && near.identity().has_name("client.test"));
+    }
+}
+
+#[tokio::test]
+async fn with_a_cluster_key_a_connection_on_loopback_sends_no_probes_for_its_mtu() {
+    let mut pair = crate::Pair::new(&crate::Cluster::loopback()).await;
+    let (near, _far) = pair.pipe().await;
+    for _ in 0..20 {
+        pair.client.ping(pair.listener.local_addr()).await.unwrap();
+    }
+    assert!(near.stats().bytes_sent() < 100_000, "{:?}", near.stats());
 }

@@ -93,9 +93,11 @@ impl Socket {
         let now = self.host.network.elapsed();
         let mut world = self.host.network.world();
         if self.host.is_killed(&world) {
+            world.counts.unsent += 1;
             return Sent::Done;
         }
         if let Some(&error) = world.send_errors.get(&self.addr.ip()) {
+            world.counts.unsent += 1;
             return Sent::Failed(error.into());
         }
         let mut reader = None;

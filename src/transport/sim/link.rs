@@ -32,6 +32,8 @@ pub struct Link {
 pub struct Counts {
     /// All that were sent.
     pub offered: u64,
+    /// Batches that a killed process, or a host that cannot send, tried to send.
+    pub unsent: u64,
     /// Those lost at random.
     pub lost: u64,
     /// Those dropped at a full queue.

@@ -95,7 +95,10 @@ async fn play(subject: Subject, seed: u64) -> Trace {
 
     // A connection looks at the clock a few times in each turn, and a turn needs a cause.
     let counts = world.network.counts();
-    assert!(counts.clock_reads < 2000 + 25 * counts.offered, "a task has spun: {counts:?}");
+    assert!(
+        counts.clock_reads < 2000 + 25 * (counts.offered + counts.unsent),
+        "a task has spun: {counts:?}"
+    );
     let (successes, failures) = world.outcomes();
     assert!(successes > 0 || world.harsh, "nothing was tried");
     Trace { packets: counts.offered, digest: world.network.digest(), successes, failures }

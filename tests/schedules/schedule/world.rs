@@ -137,6 +137,10 @@ impl World {
             let doomed = self.harsh && restarts < RESTARTS && self.one_in(3);
             let lifetime = if doomed { self.time_up_to(20_000) } else { Duration::MAX };
             if timeout(lifetime, &mut running).await.is_ok() {
+                if !self.harsh {
+                    // An outage may be holding up its last receipts, which a peer's `close` needs.
+                    sleep(Duration::from_secs(30)).await;
+                }
                 return endpoint.shutdown().await;
             }
             match self.below(3) {
