@@ -65,3 +65,16 @@ async fn a_pipe_that_opens_as_its_connection_closes_is_on_a_new_one() {
     }
     assert!((50..250).contains(&redials), "{redials}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_short_idle_timeout_does_not_keep_waking_a_connection_that_has_a_pipe() {
+    let cluster = Cluster::simulated(4, 0.0);
+    let brief = || Config::default().idle_timeout(ms(10));
+    let mut pair = Pair::with(&cluster, brief(), brief()).await;
+    let _pipe = pair.pipe().await;
+    sleep(ms(1000)).await;
+    let before = cluster.network().counts().clock_reads;
+    sleep(ms(60_000)).await;
+    let reads = cluster.network().counts().clock_reads - before;
+    assert!(reads < 2000, "{reads}");
+}

@@ -230,6 +230,11 @@ impl FrameStreams {
         fetched
     }
 
+    /// Whether every pipe's stream has ended in both directions.
+    pub(super) fn is_empty(&self) -> bool {
+        self.streams.is_empty()
+    }
+
     /// Whether every pipe has written all that it will.
     pub(super) fn all_ended(&self) -> bool {
         let ended = |stream: &FrameStream| stream.writing == Writing::Ended;

@@ -181,9 +181,16 @@ impl Streams {
     /// When its time has come, ages the credit, and ends a session that has long had no pipe.
     fn do_upkeep(&mut self, conn: &Connection, cx: &mut Context<'_>) -> Result<()> {
         let timeout = self.context.config.idle_timeout;
+        // A short timeout needs more looks, but only at a client that is about to reach it.
+        let mut period = UPKEEP;
+        if timeout / 2 < UPKEEP && self.on_new_pipe.is_none() && self.frames.is_empty() {
+            period = timeout / 2;
+            let next = self.upkeep.deadline().min(Instant::now() + period);
+            self.upkeep.as_mut().reset(next);
+        }
         while self.upkeep.as_mut().poll(cx).is_ready() {
             let now = Instant::now();
-            self.upkeep.as_mut().reset(now + UPKEEP.min(timeout / 2));
+            self.upkeep.as_mut().reset(now + period);
             self.notices.age(&self.session);
 
             // A client can close unseen, since it knows that it is not opening a pipe. A server
