@@ -42,3 +42,11 @@ fn calls_survive_their_schedules() {
 fn the_kv_store_survives_its_schedules() {
     check(Subject::Kv);
 }
+
+/// In this one, a client's handshake reaches a server that has restarted.
+#[test]
+fn a_schedule_replays_though_connection_ids_are_random() {
+    for _ in 0..8 {
+        schedule::run(Subject::Queue, 231, true).unwrap();
+    }
+}

@@ -1,6 +1,7 @@
 //! A simulated host: its clock, its resolver and its UDP sockets.
 
 use std::{
+    hash::BuildHasher,
     io,
     net::{IpAddr, SocketAddr},
     task::{Context, Poll},
@@ -8,7 +9,8 @@ use std::{
 };
 
 use quinn_proto::Transmit;
-use rand::RngExt;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use rustc_hash::FxBuildHasher;
 use tokio::time::sleep_until;
 
 use super::{
@@ -46,8 +48,13 @@ impl Host {
         world.names.get(name).into_iter().flatten().map(|&ip| (ip, port).into()).collect()
     }
 
+    /// A seed for QUIC's random choices. It does not depend on how many were asked for before, which
+    /// does not replay: a packet for a connection that has gone passes for a new client's, for a
+    /// moment, with a chance that its real, random connection id decides.
     pub(in crate::transport) fn seed(&self) -> [u8; 32] {
-        self.network.world().rng.random()
+        let seed = self.network.world().seed;
+        SmallRng::seed_from_u64(FxBuildHasher.hash_one((seed, self.ip, self.network.elapsed())))
+            .random()
     }
 
     pub(in crate::transport) fn now(&self) -> Instant {

@@ -23,7 +23,8 @@ use crate::{sync::Waiter, transport::datagram::Datagram};
 pub(in crate::transport) const PAYLOAD: u16 = 1452;
 
 pub(super) struct World {
-    pub(super) rng: SmallRng,
+    pub(super) seed: u64,
+    rng: SmallRng,
     pub(super) link: Link,
     queues: BTreeMap<(IpAddr, IpAddr), Queue>,
     pub(super) sockets: BTreeMap<SocketAddr, Mailbox>,
@@ -56,6 +57,7 @@ pub(super) struct Mailbox {
 impl World {
     pub(super) fn new(seed: u64, link: Link) -> Self {
         Self {
+            seed,
             rng: SmallRng::seed_from_u64(seed),
             link,
             queues: BTreeMap::new(),
