@@ -29,6 +29,7 @@ struct Details {
     kind: ErrorKind,
     peer: Option<String>,
     rank: Option<u32>,
+    role: Option<Role>,
     message: String,
     /// It is never changed, so no panic can leave it half done.
     source: Option<Arc<AssertUnwindSafe<Box<dyn StdError + Send + Sync>>>>,
@@ -78,6 +79,20 @@ pub enum ErrorKind {
     Protocol,
 }
 
+/// What kind of peer [`Error::rank`] numbers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Role {
+    /// A queue's sender, by its rank.
+    Sender,
+    /// A queue's receiver, by its id.
+    Receiver,
+    /// A KV server, by its id.
+    Server,
+    /// A member of a barrier, by its rank: a KV client or a graph store's worker.
+    Member,
+}
+
 #[cfg(any(feature = "graph", feature = "rpc"))]
 impl ErrorKind {
     const ALL: &[Self] = &[
@@ -106,7 +121,7 @@ impl Error {
     /// Makes an error. Control characters in `message` are escaped.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = printable(&message.to_string()).into_owned();
-        Self(Arc::new(Details { kind, peer: None, rank: None, message, source: None }))
+        Self(Arc::new(Details { kind, peer: None, rank: None, role: None, message, source: None }))
     }
 
     /// The class of this error.
@@ -119,15 +134,29 @@ impl Error {
         self.0.peer.as_deref()
     }
 
-    /// The rank of the sender, receiver or member that this error concerns, if any.
+    /// The rank or id of the peer that this error concerns, if any. [`role`](Self::role) says what
+    /// kind of peer that is.
     pub fn rank(&self) -> Option<u32> {
         self.0.rank
     }
 
+    /// What [`rank`](Self::rank) numbers, which tells server 0 from the worker of rank 0. An error
+    /// that your own RPC handler returns keeps its rank across the network, but not its role.
+    pub fn role(&self) -> Option<Role> {
+        self.0.role
+    }
+
     /// Names the peer's `role` and rank before its address: `sender 2 (10.0.0.1:4000)`.
-    pub(crate) fn with_rank(mut self, role: &str, rank: u32) -> Self {
+    pub(crate) fn with_rank(mut self, role: Role, rank: u32) -> Self {
         let details = Arc::make_mut(&mut self.0);
         details.rank = Some(rank);
+        details.role = Some(role);
+        let role = match role {
+            Role::Sender => "sender",
+            Role::Receiver => "receiver",
+            Role::Server => "server",
+            Role::Member => "rank",
+        };
         details.peer = Some(match &details.peer {
             Some(peer) => format!("{role} {rank} ({peer})"),
             None => format!("{role} {rank}"),
@@ -174,10 +203,21 @@ impl Error {
         self
     }
 
-    /// Sets the rank alone, for a text that names it already.
-    #[cfg(any(feature = "graph", feature = "rpc"))]
-    pub(crate) fn about_rank(mut self, rank: Option<u32>) -> Self {
-        Arc::make_mut(&mut self.0).rank = rank;
+    /// Sets the role and the rank alone, for a text that names them already.
+    #[cfg(any(feature = "graph", feature = "kv"))]
+    pub(crate) fn about(mut self, role: Role, rank: u32) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.role = Some(role);
+        details.rank = Some(rank);
+        self
+    }
+
+    /// Takes the role and the rank of `other`, for a text that quotes it.
+    #[cfg(feature = "kv")]
+    pub(crate) fn about_same_as(mut self, other: &Self) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.role = other.role();
+        details.rank = other.rank();
         self
     }
 
@@ -231,7 +271,9 @@ impl<'de> serde::Deserialize<'de> for Error {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (name, text, rank) = <(String, String, Option<u32>)>::deserialize(deserializer)?;
         let kind = ErrorKind::ALL.iter().find(|kind| format!("{kind:?}") == name);
-        Ok(Self::new(*kind.unwrap_or(&ErrorKind::Refused), text).about_rank(rank))
+        let mut error = Self::new(*kind.unwrap_or(&ErrorKind::Refused), text);
+        Arc::make_mut(&mut error.0).rank = rank;
+        Ok(error)
     }
 }
 

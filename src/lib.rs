@@ -4,6 +4,8 @@
 #[cfg(any(feature = "graph", feature = "kv"))]
 #[cfg_attr(not(all(feature = "graph", feature = "kv")), allow(dead_code, unused_imports))]
 mod barrier;
+#[cfg(feature = "rpc")]
+mod budget;
 mod cluster;
 mod error;
 #[cfg(feature = "fuzzing")]
@@ -15,6 +17,8 @@ pub mod graph;
 pub mod kv;
 mod pipe;
 pub mod queue;
+mod ranks;
+mod retry;
 #[cfg(feature = "rpc")]
 pub mod rpc;
 #[cfg(feature = "shm")]
@@ -38,7 +42,7 @@ pub use half;
 pub use ndarray;
 
 pub use cluster::{Address, Hosts, Rank, ToAddress};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, Role};
 pub use pipe::{Config, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf, Stats};
 #[cfg(feature = "shm")]
 pub use shm::SharedTensor;

@@ -28,7 +28,7 @@ pub(super) fn request(data: &[u8]) {
     let _ = (decode::<Addressed<Pull>>(message(), 0), decode::<Addressed<Barrier>>(message(), 0));
     let _ = (decode::<Addressed<Save>>(message(), 0), decode::<Addressed<Restore>>(message(), 0));
     if let Ok(create) = decode::<Create>(message(), 0) {
-        let _ = Shard::plan(&create.definition, &create.rows);
+        let _ = create.definition.columns(&create.rows);
     }
     let _ = operate(&mut Unstructured::new(data));
 }
@@ -50,6 +50,7 @@ fn operate(input: &mut Unstructured<'_>) -> Result<()> {
         shape: vec![total, width],
         rule: input.choose(&rules)?.clone(),
         shared: false,
+        refuse_non_finite: false,
     };
     let rows = input.int_in_range(0..=12)?..input.int_in_range(0..=12)?;
     let inits = [Init::Zeros, Init::Constant(3.0), Init::Normal { mean: 0.0, std: 1e30, seed: 1 }];

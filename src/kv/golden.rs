@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Init, Rule, manifest::Manifest, protocol::*, spec::Definition};
+use super::{Init, Rule, protocol::*, snapshot::Manifest, spec::Definition};
 use crate::{
     DType, Error, Tensor,
     rpc::{Method, StreamingMethod, body},
@@ -45,6 +45,7 @@ fn messages_are_those_of_the_first_release() {
         shape: vec![4, 2],
         rule,
         shared: false,
+        refuse_non_finite: false,
     };
     let manifest = || Manifest::parse(include_str!("../../tests/kv/golden/manifest.json")).unwrap();
 
@@ -60,7 +61,7 @@ fn messages_are_those_of_the_first_release() {
             push: Some(Push { table: table(), ids: ids(), rows: ids() }),
         },
     );
-    check("welcome", Answer::Welcome { incarnation: 1, remembered: true });
+    check("welcome", Answer::Welcome { incarnation: 1, remembered: true, revision: 0 });
     check("done", Answer::Done { number: 7, error: Some(Error::invalid("no")) });
     check(
         "shard",
@@ -69,6 +70,8 @@ fn messages_are_those_of_the_first_release() {
             rows: 0..2,
             generation: 5,
             complete: true,
+            non_finite: 0,
+            origin: None,
         },
     );
     check("pass", Pass { door: "d".into(), token: [8, 9] });
@@ -91,7 +94,7 @@ fn messages_are_those_of_the_first_release() {
     call("1", Pull { table: table(), rows: Selection::Range(0..2), encoding: 0 });
     call(
         "",
-        Barrier { ranks: Some([0, 1].into()), timeout: Duration::from_millis(1500), fault: None },
+        Barrier { ranks: Some([0, 1].into()), timeout: Duration::from_millis(1500), fault: None, number: None },
     );
     call("", Share { table: table() });
     let write = Stage::Write { version: 1, tables: vec![(0, table())] };
@@ -102,7 +105,7 @@ fn messages_are_those_of_the_first_release() {
     {
         call(&case.to_string(), Save { name: "s".into(), stage });
     }
-    call("", ReadManifest { name: "s".into() });
+    call("", ReadManifest { name: "s".into(), version: None });
     call("", Shutdown {});
     check(
         Addressed::<Restore>::NAME,

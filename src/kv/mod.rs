@@ -17,16 +17,19 @@
 //! ```
 
 mod client;
+mod columns;
 #[cfg(test)]
 mod golden;
-mod manifest;
 mod number;
 pub(crate) mod protocol;
+mod rounding;
 pub(crate) mod server;
+mod snapshot;
 pub(crate) mod spec;
 
-pub use client::{Ack, Client, Outcome, PushError, Table};
-pub use server::{Access, Server, ServerConfig};
+pub use client::{Ack, Client, Outcome, PushError, SaveReport, Table};
+pub use server::{Access, Server, ServerConfig, StartSnapshot};
+pub use snapshot::{SnapshotDirectory, SnapshotVersion};
 pub use spec::{Init, Placement, Rule, TableSpec};
 
 const SERVICE: &str = "tensorduct.kv";

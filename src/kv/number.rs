@@ -3,7 +3,8 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::{DType, Element};
+use super::rounding::{to_bf16, to_f16};
+use crate::{DType, Element, Tensor};
 
 pub(super) trait Number: Element + Pod {
     /// What an optimizer keeps for each element. Half precision would lose small updates.
@@ -16,6 +17,17 @@ pub(super) trait Number: Element + Pod {
     fn from_f64(value: f64) -> Self;
 
     fn to_f64(self) -> f64;
+
+    /// As `from_f64`, but half precision is [rounded](super::rounding) by `dither`.
+    #[inline]
+    fn rounded(value: f64, dither: u16) -> Self {
+        let bits = match Self::DTYPE {
+            DType::F16 => to_f16(value as f32, dither).to_bits(),
+            DType::BF16 => to_bf16(value as f32, dither).to_bits(),
+            _ => return Self::from_f64(value),
+        };
+        bytemuck::pod_read_unaligned(&bits.to_le_bytes())
+    }
 }
 
 macro_rules! numbers {
@@ -75,4 +87,20 @@ pub(super) fn holds(dtype: DType, value: f64) -> bool {
     let (stored, exact) =
         with_number!(dtype, T => (T::from_f64(value).to_f64(), T::from_f64(0.5).to_f64() == 0.0));
     if exact { stored == value } else { stored.is_finite() == value.is_finite() }
+}
+
+/// Whether `tensor` has no NaN and no infinity.
+pub(super) fn is_finite(tensor: &Tensor) -> bool {
+    /// It does not stop at the first, so that the compiler can test many at once.
+    fn all<T: Element + Copy>(tensor: &Tensor, is_finite: impl Fn(T) -> bool) -> bool {
+        let values = tensor.as_slice::<T>().unwrap_or_default();
+        values.iter().fold(true, |all, &value| all & is_finite(value))
+    }
+    match tensor.dtype() {
+        DType::F16 => all(tensor, f16::is_finite),
+        DType::BF16 => all(tensor, bf16::is_finite),
+        DType::F32 => all(tensor, f32::is_finite),
+        DType::F64 => all(tensor, f64::is_finite),
+        _ => true,
+    }
 }

@@ -4,14 +4,18 @@ use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Init, manifest::Manifest, spec::Definition};
+use super::{snapshot::{Manifest, SnapshotVersion}, spec::{Definition, Init}};
 use crate::{
-    Error, Tensor,
+    Error, ErrorKind, Result, Tensor, TensorSpec,
+    barrier::CallNumber,
     rpc::{Method, StreamingMethod},
 };
 
 /// The most bytes of rows in one push or pull, for each server.
-pub(super) const MAX_BATCH_BYTES: usize = 1 << 30;
+const MAX_BATCH_BYTES: usize = 1 << 30;
+
+/// What a server says that it speaks. The first release says nothing, which is read as 0.
+pub(super) const REVISION: u32 = 1;
 
 /// A client's random name for itself.
 pub(crate) type ClientId = [u64; 2];
@@ -48,6 +52,8 @@ pub(crate) enum Answer {
     Welcome {
         incarnation: u64,
         remembered: bool,
+        #[serde(default, skip_serializing_if = "is_default")]
+        revision: u32,
     },
     Done {
         number: u64,
@@ -76,6 +82,12 @@ pub(crate) struct ShardInfo {
     pub(crate) generation: u64,
     /// Whether all the table's shards have existed, so that a missing one has been lost.
     pub(crate) complete: bool,
+    /// How many pushes have held a NaN or an infinity, where that is looked for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) non_finite: u64,
+    /// The fingerprint of the manifest that it was restored from, until it is next saved.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) origin: Option<u32>,
 }
 
 /// A request to one life of a server, to be handled once `client`'s step `after` is applied.
@@ -122,11 +134,36 @@ pub(crate) enum Selection {
     Range(Range<usize>),
 }
 
+impl Selection {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Ids(ids) => ids.len(),
+            Self::Range(rows) => rows.len(),
+        }
+    }
+}
+
+/// The size of `count` rows of a table of `spec`, if they may go to or from one server at once.
+pub(super) fn check_batch(spec: &TensorSpec, count: usize) -> Result<usize> {
+    let bytes = count.saturating_mul(spec.row_bytes());
+    if bytes > MAX_BATCH_BYTES && count > 1 {
+        let text = format!("{count} rows are {bytes} bytes, over the {MAX_BATCH_BYTES} of one batch; split it");
+        return Err(Error::new(ErrorKind::TooLarge, text));
+    }
+    Ok(bytes)
+}
+
+/// Asks whether calls are waiting their turn for memory.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Busy {}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Barrier {
     pub(crate) ranks: Option<BTreeSet<u32>>,
     pub(crate) timeout: Duration,
     pub(crate) fault: Option<Error>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) number: Option<CallNumber>,
 }
 
 /// Asks for a pass to a shard's shared memory.
@@ -152,13 +189,13 @@ pub(crate) struct Save {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) enum Stage {
     Begin,
-    /// With each table's index in the manifest.
+    /// In format 1, as are the next two. With each table's index in the manifest.
     Write {
         version: u64,
         tables: Vec<(usize, TableRef)>,
     },
     Commit(Manifest),
-    /// Removes the versions before this one.
+    /// This version is committed, so older ones may go.
     Prune(u64),
     /// Removes a version that will never be committed.
     Discard(u64),
@@ -167,6 +204,40 @@ pub(crate) enum Stage {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct ReadManifest {
     pub(crate) name: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) version: Option<u64>,
+}
+
+/// As [`Stage::Write`], in format 2. The reply has each file's checksum.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct WriteShards {
+    pub(crate) name: String,
+    pub(crate) version: u64,
+    pub(crate) tables: Vec<(usize, TableRef)>,
+}
+
+/// For server 0, which completes the manifest and returns it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Commit {
+    pub(crate) name: String,
+    pub(crate) manifest: Manifest,
+}
+
+/// Gives each server the committed manifest. The reply lists the older versions that the tables
+/// did not come from.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Finish {
+    pub(crate) name: String,
+    pub(crate) manifest: Manifest,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ListSnapshots {}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct DeleteSnapshot {
+    pub(crate) name: String,
+    pub(crate) version: u64,
 }
 
 /// Loads `rows` of each table of a snapshot. The server sends one output when they are loaded,
@@ -210,4 +281,16 @@ methods! {
     Save, "save", false, u64;
     ReadManifest, "manifest", true, Manifest;
     Shutdown, "shutdown", false, ();
+    // From revision 1 on.
+    Busy, "busy", true, bool;
+    WriteShards, "write", false, Vec<u32>;
+    Commit, "commit", false, Manifest;
+    Finish, "finish", true, Vec<u64>;
+    ListSnapshots, "snapshots", true, Vec<SnapshotVersion>;
+    DeleteSnapshot, "forget", false, ();
+}
+
+/// A field that the first release lacks is left out when it has nothing to say.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -32,6 +32,8 @@ pub(crate) struct Definition {
     pub(crate) shape: Vec<usize>,
     pub(crate) rule: Rule,
     pub(crate) shared: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) refuse_non_finite: bool,
 }
 
 /// A table's first values. Seeded ones are the same for any number of shards.
@@ -68,6 +70,9 @@ pub enum Init {
 ///
 /// The optimizers take gradients and need a floating dtype. They sum the gradients of repeated
 /// ids, and then step each row once, as PyTorch would with an optimizer for each row.
+///
+/// In a table of `f16` or `bf16`, the optimizers and `Add` round up or down in proportion, so that
+/// many small updates add up. The same pushes always give the same values.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -124,6 +129,7 @@ impl TableSpec {
             shape: shape.to_vec(),
             rule: Rule::Add,
             shared: false,
+            refuse_non_finite: false,
         };
         Self { definition, init: Init::Zeros, placement: Placement::Even }
     }
@@ -154,6 +160,14 @@ impl TableSpec {
     /// Keeps the rows in shared memory, for [`Table::attach`](super::Table::attach).
     pub fn shared(mut self, shared: bool) -> Self {
         self.definition.shared = shared;
+        self
+    }
+
+    /// Makes a server refuse its part of a push that holds a NaN or an infinity, with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput). By default such a push is applied, and if
+    /// the rule is an optimizer it is logged and [counted](super::Table::non_finite_pushes).
+    pub fn refuse_non_finite(mut self, refuse: bool) -> Self {
+        self.definition.refuse_non_finite = refuse;
         self
     }
 
@@ -205,6 +219,20 @@ impl Definition {
         }
         TensorSpec::new(*dtype, shape)
     }
+
+    /// Checks that `shards`, in order, hold each of the table's rows once.
+    pub(super) fn check_tiling<'a>(&self, shards: impl IntoIterator<Item = &'a Range<usize>>) -> Result<()> {
+        let total = self.shape[0];
+        let mut next = 0;
+        for rows in shards.into_iter().cloned().chain(std::iter::once(total..total)) {
+            if rows.start != next || rows.end < rows.start {
+                let row = next.min(rows.start);
+                return Err(Error::invalid(format!("the shards of table {:?} do not hold row {row} exactly once", self.name)));
+            }
+            next = rows.end;
+        }
+        Ok(())
+    }
 }
 
 impl Init {
@@ -239,6 +267,10 @@ impl Rule {
     /// Adam at `rate`, with PyTorch's defaults: betas of 0.9 and 0.999, and an epsilon of 1e-8.
     pub fn adam(rate: f64) -> Self {
         Self::Adam { rate, beta1: 0.9, beta2: 0.999, epsilon: 1e-8 }
+    }
+
+    pub(super) fn is_optimizer(&self) -> bool {
+        matches!(self, Self::Sgd { .. } | Self::Adagrad { .. } | Self::Adam { .. })
     }
 }
 

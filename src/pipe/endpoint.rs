@@ -144,6 +144,12 @@ impl Endpoint {
         self.0.sessions.setback(address)
     }
 
+    /// What has moved on the present connection to `address`.
+    #[cfg(feature = "kv")]
+    pub(crate) fn traffic(&self, address: &Address) -> super::session::Traffic {
+        self.0.sessions.live(address).map(|session| session.traffic()).unwrap_or_default()
+    }
+
     pub(crate) fn service_tasks(&self) -> ServiceTasks {
         ServiceTasks(self.0.context.clone())
     }

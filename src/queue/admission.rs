@@ -3,23 +3,19 @@
 //! The sender's first message holds its rank, as a little-endian `u32` in the metadata. The
 //! receiver answers with an empty message, or aborts the pipe.
 
-use std::{
-    collections::HashMap,
-    future::poll_fn,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{future::poll_fn, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{
     sync::mpsc,
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 
 use crate::{
     Address, Endpoint, Error, ErrorKind, Listener, Message, Pipe, RecvHalf, Result, SendHalf,
     pipe::Watch,
-    sync::lock,
+    ranks::Ranks,
+    retry::Retry,
     wire::{Marker, Reason},
 };
 
@@ -32,13 +28,11 @@ pub(super) struct Joined {
 }
 
 /// The receiver's side.
-pub(super) struct Door {
-    senders: u32,
+pub(super) struct Acceptor {
+    ranks: Ranks<Watch>,
     /// Each sender's share of the queue.
     window: u64,
     patience: Duration,
-    /// The pipe that holds each rank. Claims on one rank take turns.
-    holders: Mutex<HashMap<u32, Arc<tokio::sync::Mutex<Option<Watch>>>>>,
     joined: mpsc::Sender<Joined>,
 }
 
@@ -51,6 +45,7 @@ pub(super) async fn claim(
 ) -> Result<Pipe> {
     let (marker, limit) = (Marker::new(service)?, endpoint.config().connect_timeout);
     let deadline = Instant::now() + limit;
+    let mut retry = Retry::SOON;
     loop {
         let mut pipe = endpoint.open(address, &marker, true).await?;
         let exchange = async {
@@ -65,23 +60,18 @@ pub(super) async fn claim(
             Err(_) => Error::new(ErrorKind::TimedOut, format!("no welcome came within {limit:?}")),
         };
         // The port may be up before the queue is, or the connection may be to an earlier receiver.
-        use ErrorKind::{Aborted, Closed, NotFound, Overloaded, PeerLost};
-        let passing = matches!(error.kind(), NotFound | Closed | Aborted | PeerLost | Overloaded);
-        if !passing || Instant::now() >= deadline {
-            return Err(error.with_peer(address));
-        }
-        sleep(Duration::from_millis(100)).await;
+        retry.after(error.with_peer(address), deadline).await?;
     }
 }
 
-impl Door {
+impl Acceptor {
     pub(super) fn new(
         senders: u32,
         window: u64,
         patience: Duration,
         joined: mpsc::Sender<Joined>,
     ) -> Self {
-        Self { senders, window, patience, holders: Mutex::default(), joined }
+        Self { ranks: Ranks::new(senders), window, patience, joined }
     }
 
     /// Judges all claims at once, so that a silent client delays nobody.
@@ -104,24 +94,17 @@ impl Door {
         let (mut send, mut recv) = pipe.split();
         let judged = async {
             let rank = self.read_claim(&mut recv).await?;
-            let holder = lock(&self.holders).entry(rank).or_default().clone();
-            let mut holder = holder.lock_owned().await;
-            if let Some(old) = holder.as_ref()
-                && old.is_live().await
-            {
-                let text = format!("rank {rank} is held by a live sender, {}", old.peer());
-                return Err(Error::new(ErrorKind::AlreadyExists, text));
-            }
+            let claim = self.ranks.claim(rank, |_| false).await?;
             let place = self.joined.reserve().await;
             let place =
                 place.map_err(|_| Error::new(ErrorKind::Closed, "the receiver has gone"))?;
             recv.set_window(self.window);
             send.send(Message::new()).await?;
-            *holder = Some(watch);
-            Ok((rank, place, holder))
+            claim.grant(watch);
+            Ok((rank, place, claim))
         };
         match judged.await {
-            Ok((rank, place, _turn)) => {
+            Ok((rank, place, _claim)) => {
                 tracing::debug!(rank, peer = %send.peer(), "sender joined");
                 place.send(Joined { rank, send, recv });
             }
@@ -147,13 +130,6 @@ impl Door {
                 format!("no rank was claimed within {:?}", self.patience),
             )
         })??;
-        let rank = u32::from_le_bytes(claim.metadata()[..].try_into().map_err(|_| malformed())?);
-        if rank >= self.senders {
-            let last = self.senders - 1;
-            return Err(Error::invalid(format!(
-                "rank {rank} is not expected: ranks are 0 to {last}"
-            )));
-        }
-        Ok(rank)
+        Ok(u32::from_le_bytes(claim.metadata()[..].try_into().map_err(|_| malformed())?))
     }
 }

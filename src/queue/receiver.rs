@@ -23,10 +23,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     SERVICE,
-    admission::{Door, Joined},
+    admission::{Acceptor, Joined},
 };
 use crate::{
-    Endpoint, Error, ErrorKind, Message, Peer, RecvHalf, Result, SendHalf, ToAddress,
+    Endpoint, Error, ErrorKind, Message, Peer, RecvHalf, Result, Role, SendHalf, ToAddress,
     pipe::shut_down, sync::lock, text::list,
 };
 
@@ -54,7 +54,7 @@ pub struct Receiver {
     /// For messages that are larger than a share.
     room: Arc<Semaphore>,
     units: u32,
-    _door: AbortOnDropHandle<()>,
+    _acceptor: AbortOnDropHandle<()>,
 }
 
 struct Slot {
@@ -114,7 +114,7 @@ impl Receiver {
         let units = (half / UNIT).clamp(1, 1 << 28) as u32;
         // Room for every sender to join and to restart before anything is read.
         let (admitted, joined) = mpsc::channel((senders as usize).min(1 << 24) * 2 + 16);
-        let door = Door::new(senders, half / u64::from(senders), config.liveness_timeout, admitted);
+        let acceptor = Acceptor::new(senders, half / u64::from(senders), config.liveness_timeout, admitted);
         Ok(Self {
             addr: listener.local_addr(),
             senders,
@@ -124,7 +124,7 @@ impl Receiver {
             turns: Mutex::default(),
             room: Arc::new(Semaphore::new(units as usize)),
             units,
-            _door: AbortOnDropHandle::new(endpoint.service_tasks().spawn(door.run(listener))),
+            _acceptor: AbortOnDropHandle::new(endpoint.service_tasks().spawn(acceptor.run(listener))),
         })
     }
 
@@ -191,7 +191,7 @@ impl Receiver {
         }
         let absent = || Error::new(ErrorKind::NotFound, format!("sender {sender} has not joined"));
         let slot = self.slots.get_mut(&sender).ok_or_else(absent)?;
-        slot.reply.send(message).await.map_err(|error| error.with_rank("sender", sender))
+        slot.reply.send(message).await.map_err(|error| error.with_rank(Role::Sender, sender))
     }
 
     /// Stops receiving, and waits until every sender has taken its replies.
@@ -200,11 +200,11 @@ impl Receiver {
     ///
     /// Once polled, the replies leave in the background; only the proof is lost.
     pub async fn close(self) -> Result<()> {
-        let Self { slots, turns, joined, _door: door, .. } = self;
-        drop((door, turns, joined));
+        let Self { slots, turns, joined, _acceptor: acceptor, .. } = self;
+        drop((acceptor, turns, joined));
         let closes = slots.into_iter().map(|(rank, Slot { mut reply, .. })| async move {
             reply.finish();
-            reply.flush().await.map_err(|error| error.with_rank("sender", rank))
+            reply.flush().await.map_err(|error| error.with_rank(Role::Sender, rank))
         });
         join_all(closes).await.into_iter().collect()
     }
@@ -250,7 +250,7 @@ impl Receiver {
         if let Some(next) = slot.successors.pop_front() {
             self.seat(next);
         }
-        end.map_err(|error| error.with_rank("sender", rank))
+        end.map_err(|error| error.with_rank(Role::Sender, rank))
     }
 
     /// Ends a sender's stream for what it sent, tells it why, and returns `error` with its rank.

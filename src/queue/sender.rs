@@ -7,7 +7,7 @@ use tokio::sync::Mutex;
 
 use super::{SERVICE, admission};
 use crate::{
-    Endpoint, Error, ErrorKind, Message, RecvHalf, Result, SendHalf, ToAddress, text::list,
+    Endpoint, Error, ErrorKind, Message, RecvHalf, Result, Role, SendHalf, ToAddress, text::list,
 };
 
 /// A pipe to each of several [`Receiver`](super::Receiver)s, by id.
@@ -116,5 +116,5 @@ impl Sender {
 }
 
 fn blame(id: u32) -> impl Fn(Error) -> Error {
-    move |error| error.with_rank("receiver", id)
+    move |error| error.with_rank(Role::Receiver, id)
 }

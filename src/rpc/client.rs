@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures::future::{BoxFuture, join_all};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
 use super::{
@@ -16,7 +16,7 @@ use super::{
     envelope::{self, Call, Shape},
 };
 use crate::{
-    Address, Endpoint, Error, ErrorKind, Message, Pipe, Result, ToAddress, sync::bounded,
+    Address, Endpoint, Error, ErrorKind, Message, Pipe, Result, ToAddress, retry::Retry, sync::bounded,
     wire::Marker,
 };
 
@@ -150,7 +150,7 @@ impl Client {
         let mut exposed = false;
         let tries = async {
             let message = encode(shape, M::NAME, Some(deadline - began), request)?;
-            let mut pause = Duration::from_millis(10);
+            let mut retry = Retry::new(Duration::from_millis(10), Duration::from_secs(1));
             loop {
                 let mut pipe = self.send(message.clone(), began, Some(deadline)).await?;
                 pipe.finish();
@@ -178,8 +178,7 @@ impl Client {
                 }
                 drop(pipe);
                 tracing::debug!(%error, "trying again");
-                sleep(pause).await;
-                pause = (pause * 2).min(Duration::from_secs(1));
+                retry.pause().await;
             }
         };
         let result = timeout_at(deadline, tries).instrument(self.span(M::NAME)).await;
@@ -241,6 +240,11 @@ impl Client {
     /// Why the server has not been reached, if that is known to be more than silence.
     pub(crate) fn setback(&self) -> Option<Error> {
         self.target.endpoint.connect_setback(self.address())
+    }
+
+    #[cfg(feature = "kv")]
+    pub(crate) fn traffic(&self) -> crate::pipe::Traffic {
+        self.target.endpoint.traffic(self.address())
     }
 
     fn expired(&self, allowed: Duration, sent: bool) -> Error {

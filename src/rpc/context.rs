@@ -2,6 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Instant};
 
+use super::admission::ReplyRoom;
 use crate::Peer;
 
 /// The router's shared state, and who called with what deadline.
@@ -9,6 +10,7 @@ pub struct Context<S> {
     pub(super) state: Arc<S>,
     pub(super) peer: Peer,
     pub(super) deadline: Option<Instant>,
+    pub(super) reply_room: Arc<ReplyRoom>,
 }
 
 impl<S> Context<S> {
@@ -26,6 +28,17 @@ impl<S> Context<S> {
     /// [`Client::with_context`](super::Client::with_context) passes it on to nested calls.
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
+    }
+
+    /// Waits until the server has room for a reply of `bytes`, and holds that room until the reply
+    /// has been sent. Call it before building a large reply, and after any nested calls, which may
+    /// need the same room. See [`Router::max_bytes`](super::Router::max_bytes).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future gives up its place in line, and any room that was reserved before.
+    pub async fn reserve_reply(&self, bytes: u64) {
+        self.reply_room.reserve(bytes).await;
     }
 }
 

@@ -1,6 +1,6 @@
 //! The life of one call at the server.
 
-use std::{any::Any, future::poll_fn, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{any::Any, future::poll_fn, panic::AssertUnwindSafe, pin::pin, sync::{Arc, atomic::Ordering::Relaxed}, time::Duration};
 
 use futures::FutureExt;
 use rustc_hash::FxHashMap;
@@ -10,23 +10,23 @@ use tracing::{Instrument, Span, field::Empty};
 
 use super::{
     Handlers, Request, Response,
-    admission::{Gauge, Share},
+    admission::{Admission, GUESS_LASTS, ReplyRoom, SMALL_BYTES, admit},
     envelope::{self, Call, Shape},
     layer::{Line, Route},
 };
 use crate::{
     Error, ErrorKind, Pipe, RecvHalf, Result,
-    pipe::Watch,
+    budget::Share,
+    pipe::{Traffic, Watch},
     sync::bounded,
     text::list,
-    wire::{MAX_INLINE_BYTES, Reason},
+    wire::Reason,
 };
 
 pub(super) struct Dispatcher {
     pub(super) routes: FxHashMap<&'static str, Arc<Route>>,
     pub(super) handlers: Handlers,
-    pub(super) calls: Arc<Gauge>,
-    pub(super) bytes: Arc<Gauge>,
+    pub(super) admission: Admission,
     /// How long a new pipe may stay silent.
     pub(super) patience: Duration,
 }
@@ -37,6 +37,9 @@ struct Ticket {
     shape: Shape,
     deadline: Option<Instant>,
     body: usize,
+    /// The memory that its request takes.
+    size: u64,
+    reply_room: Arc<ReplyRoom>,
 }
 
 /// Ends a call that has no answer, wherever its handler has moved its streams.
@@ -44,6 +47,12 @@ struct Cut<'a> {
     watch: &'a Watch,
     line: &'a Line,
     why: Option<(ErrorKind, &'static str)>,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.reply_room.close();
+    }
 }
 
 impl Drop for Cut<'_> {
@@ -78,7 +87,7 @@ impl Dispatcher {
         let work = async {
             tokio::select! {
                 biased;
-                () = self.answer(&ticket, shares, recv, &line) => true,
+                () = self.answer(&ticket, shares, recv, &line, &watch) => true,
                 () = watch.abandoned(), if ticket.shape != Shape::OneWay => false,
             }
         };
@@ -125,12 +134,19 @@ impl Dispatcher {
             shape: call.shape,
             deadline: call.remaining.map(|remaining| Instant::now() + bounded(remaining)),
             body: call.len(),
+            size,
+            reply_room: Arc::new(ReplyRoom::new(self.admission.replies.clone())),
         };
-        Ok((ticket, [self.calls.take(1)?, self.bytes.take(size)?]))
+        let Admission { calls, requests, .. } = &self.admission;
+        Ok((ticket, [admit(calls, 1, "calls")?, admit(requests, size, "bytes")?]))
     }
 
-    async fn answer(&self, ticket: &Ticket, shares: [Share; 2], mut recv: RecvHalf, line: &Line) {
+    async fn answer(&self, ticket: &Ticket, shares: [Share; 2], mut recv: RecvHalf, line: &Line, watch: &Watch) {
         let run = async {
+            let _turn = match &self.admission.request_queue {
+                Some(queue) if ticket.size > SMALL_BYTES => Some(queue.take(ticket.size).await),
+                _ => None,
+            };
             let message =
                 recv.recv().await?.ok_or_else(|| Error::protocol("the pipe holds no call"))?;
             let request = Request {
@@ -139,10 +155,11 @@ impl Dispatcher {
                 deadline: ticket.deadline.map(Instant::into_std),
                 message,
                 body: ticket.body,
-                inputs: ticket.route.streaming.then(|| (recv, self.bytes.clone())),
+                inputs: ticket.route.streaming.then(|| (recv, self.admission.requests.clone())),
+                reply_room: ticket.reply_room.clone(),
                 line: line.clone(),
             };
-            self.run(request).await
+            self.run_with_room(ticket, request).await
         };
         let result = AssertUnwindSafe(run)
             .catch_unwind()
@@ -162,7 +179,9 @@ impl Dispatcher {
         let reply =
             result.map_or_else(|error| envelope::failure(&error, started), |reply| reply.message);
         let size = reply.descriptor().byte_len();
-        let _unsent = (size > MAX_INLINE_BYTES).then(|| self.bytes.force(size));
+        ticket.route.reply_bytes.store(size, Relaxed);
+        let _unsent = (size > SMALL_BYTES).then(|| self.admission.replies.force(size));
+        ticket.reply_room.close();
         // Before the caller can know that the call is over, and make its next.
         drop(shares);
         match line.end(reply).await {
@@ -170,8 +189,40 @@ impl Dispatcher {
             Err(error) => drop(
                 line.end(envelope::failure(&error.context("cannot send the reply"), started)).await,
             ),
-            Ok(()) if size > MAX_INLINE_BYTES => drop(line.send.lock().await.flush().await),
+            Ok(()) if size > SMALL_BYTES => self.wait_until_taken(line, watch).await,
             Ok(()) => {}
+        }
+    }
+
+    /// Runs the handler once there is room for a reply like its last.
+    async fn run_with_room(&self, ticket: &Ticket, request: Request) -> Result<Response> {
+        let expected = ticket.route.reply_bytes.load(Relaxed);
+        let handlers_reserve = self.admission.request_queue.is_some();
+        let guesses = expected > SMALL_BYTES && ticket.shape == Shape::Unary && !handlers_reserve;
+        let mut run = pin!(self.run(request));
+        if guesses {
+            ticket.reply_room.guess(expected).await;
+            if let Ok(result) = timeout(GUESS_LASTS, &mut run).await {
+                return result;
+            }
+            ticket.reply_room.drop_guess();
+        }
+        run.await
+    }
+
+    /// Waits until the caller has taken its reply. A caller that leaves it lying, while other calls
+    /// wait for its room, loses it.
+    async fn wait_until_taken(&self, line: &Line, watch: &Watch) {
+        let mut send = line.send.lock().await;
+        loop {
+            let before = watch.traffic();
+            if timeout(Traffic::PATIENCE, send.flush()).await.is_ok() {
+                return;
+            }
+            if self.admission.replies.has_waiters() && !watch.traffic().has_moved_since(before) {
+                let text = "the reply was not taken, and other calls were waiting for its memory";
+                return watch.abort(Reason::new(ErrorKind::Aborted, text));
+            }
         }
     }
 

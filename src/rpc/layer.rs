@@ -4,7 +4,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicU8, Ordering::SeqCst},
+        atomic::{AtomicU8, AtomicU64, Ordering::SeqCst},
     },
     task::{Context, Poll},
     time::Instant,
@@ -14,8 +14,8 @@ use futures::future::BoxFuture;
 use tokio::sync::Mutex;
 use tower::{BoxError, Service, util::BoxCloneSyncService};
 
-use super::{admission::Gauge, envelope};
-use crate::{Error, ErrorKind, Message, Peer, RecvHalf, Result, SendHalf};
+use super::{admission::ReplyRoom, envelope};
+use crate::{Error, ErrorKind, Message, Peer, RecvHalf, Result, SendHalf, budget::Budget};
 
 /// A call on its way through a server's layers.
 #[derive(Debug)]
@@ -27,7 +27,8 @@ pub struct Request {
     /// Where the body starts in the message's metadata.
     pub(super) body: usize,
     /// For a streaming call, its inputs and what counts their bytes.
-    pub(super) inputs: Option<(RecvHalf, Arc<Gauge>)>,
+    pub(super) inputs: Option<(RecvHalf, Arc<Budget>)>,
+    pub(super) reply_room: Arc<ReplyRoom>,
     pub(super) line: Line,
 }
 
@@ -46,6 +47,8 @@ pub struct Handlers(pub(super) Option<BoxCloneSyncService<Request, Response, Box
 pub(super) struct Route {
     pub(super) name: &'static str,
     pub(super) streaming: bool,
+    /// The size of its last reply.
+    pub(super) reply_bytes: AtomicU64,
     pub(super) run: Box<dyn Fn(Request) -> BoxFuture<'static, Result<Response>> + Send + Sync>,
 }
 

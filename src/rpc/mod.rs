@@ -45,6 +45,8 @@ mod router;
 mod server;
 mod server_stream;
 
+#[cfg(feature = "kv")]
+pub(crate) use admission::SMALL_BYTES;
 pub use client::{Client, gather};
 pub use client_stream::{CallReceiver, CallSender};
 pub use context::Context;

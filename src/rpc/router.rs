@@ -7,9 +7,9 @@ use tower::{BoxError, Layer, Service, ServiceExt, util::BoxCloneSyncService};
 
 use super::{
     Context, Handlers, Inputs, Method, Outputs, Payload, Request, Response, SERVICE, Server,
-    StreamingMethod, admission::Gauge, body, dispatch::Dispatcher, envelope, layer::Route,
+    StreamingMethod, admission::Admission, body, dispatch::Dispatcher, envelope, layer::Route,
 };
-use crate::{Endpoint, Error, ErrorKind, Message, Result, ToAddress};
+use crate::{Endpoint, Error, ErrorKind, Message, Result, ToAddress, budget::Budget};
 
 /// The methods of a server, their shared state, and its limits. The [module](super) has an example.
 #[must_use]
@@ -19,6 +19,8 @@ pub struct Router<S> {
     handlers: Handlers,
     max_calls: u64,
     max_bytes: u64,
+    /// The budgets for requests and for replies, if calls are to wait for both.
+    queues: Option<[Arc<Budget>; 2]>,
 }
 
 impl<S: Send + Sync + 'static> Router<S> {
@@ -34,6 +36,7 @@ impl<S: Send + Sync + 'static> Router<S> {
             handlers: Handlers(None),
             max_calls: 4096,
             max_bytes: 4 << 30,
+            queues: None,
         }
     }
 
@@ -107,10 +110,22 @@ impl<S: Send + Sync + 'static> Router<S> {
         self
     }
 
-    /// Sets how many bytes of requests, stream inputs and unsent replies may be in flight. A call
-    /// that would pass it is refused at its descriptor. The default is 4 GiB.
+    /// Sets how many bytes of requests and stream inputs may be in flight, and as many again of
+    /// replies. The default is 4 GiB.
+    ///
+    /// A request that would pass it is refused at its descriptor. For replies, calls wait their
+    /// turn: each is expected to have a reply as large as its method's last, unless its handler
+    /// calls [`Context::reserve_reply`]. A reply that is larger than the limit is built alone.
     pub fn max_bytes(mut self, bytes: u64) -> Self {
         self.max_bytes = bytes;
+        self
+    }
+
+    /// Has large requests wait for `requests`. Handlers must reserve their replies from `replies`,
+    /// and make no nested calls.
+    #[cfg(feature = "kv")]
+    pub(crate) fn queue_within(mut self, requests: Arc<Budget>, replies: Arc<Budget>) -> Self {
+        self.queues = Some([requests, replies]);
         self
     }
 
@@ -143,11 +158,19 @@ impl<S: Send + Sync + 'static> Router<S> {
                 return Err(Error::new(ErrorKind::AlreadyExists, text));
             }
         }
+        let (request_queue, replies) = match self.queues {
+            Some([requests, replies]) => (Some(requests), replies),
+            None => (None, Budget::new(self.max_bytes)),
+        };
         let dispatcher = Dispatcher {
             routes,
             handlers: self.handlers,
-            calls: Gauge::new(self.max_calls, "calls"),
-            bytes: Gauge::new(self.max_bytes, "bytes"),
+            admission: Admission {
+                calls: Budget::new(self.max_calls),
+                requests: Budget::new(self.max_bytes),
+                replies,
+                request_queue,
+            },
             patience: endpoint.config().liveness_timeout,
         };
         Ok(Server::start(endpoint.listen_service(address, service).await?, dispatcher, endpoint))
@@ -169,7 +192,7 @@ impl<S: Send + Sync + 'static> Router<S> {
             Box::pin(async move {
                 let method = body::decode(std::mem::take(&mut request.message), request.body)?;
                 let context =
-                    Context { state, peer: request.peer.clone(), deadline: request.deadline };
+                    Context { state, peer: request.peer.clone(), deadline: request.deadline, reply_room: request.reply_room.clone() };
                 request.line.start().await?;
                 Ok(match handler(context, method, &mut request).await {
                     Ok(reply) => Response { message: encode(reply)?, ok: true },
@@ -179,7 +202,7 @@ impl<S: Send + Sync + 'static> Router<S> {
                 })
             })
         };
-        self.routes.push(Route { name, streaming, run: Box::new(run) });
+        self.routes.push(Route { name, streaming, reply_bytes: 0.into(), run: Box::new(run) });
         self
     }
 }

@@ -12,18 +12,14 @@ use std::{
 use futures::Stream;
 use tokio::sync::Mutex;
 
-use super::{
-    Payload,
-    admission::{Gauge, Share},
-    envelope,
-};
-use crate::{Error, RecvHalf, Result, SendHalf};
+use super::{Payload, admission::admit, envelope};
+use crate::{Error, RecvHalf, Result, SendHalf, budget::{Budget, Share}};
 
 /// What the caller of a streaming method sends, also as a [`Stream`] that ends after an error.
 /// [`StreamingMethod`](super::StreamingMethod) has an example.
 pub struct Inputs<T> {
     half: RecvHalf,
-    bytes: Arc<Gauge>,
+    bytes: Arc<Budget>,
     /// Counts the input that is arriving, or that the handler got last.
     share: Option<Share>,
     arriving: bool,
@@ -38,7 +34,7 @@ pub struct Outputs<T> {
 }
 
 impl<T: Payload> Inputs<T> {
-    pub(super) fn new(half: RecvHalf, bytes: Arc<Gauge>) -> Self {
+    pub(super) fn new(half: RecvHalf, bytes: Arc<Budget>) -> Self {
         Self { half, bytes, share: None, arriving: false, failed: false, item: PhantomData }
     }
 
@@ -56,12 +52,20 @@ impl<T: Payload> Inputs<T> {
         self.half.watch()
     }
 
+    /// The memory that the next input will take, once its descriptor has come.
+    #[cfg(feature = "kv")]
+    pub(crate) async fn next_size(&mut self) -> Result<u64> {
+        self.share = None;
+        let size = poll_fn(|cx| self.half.poll_head(cx, |head| head.descriptor().memory()));
+        Ok(size.await?.unwrap_or(0))
+    }
+
     fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<T>>> {
         ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
         if !self.arriving {
             self.share = None;
             let size = ready!(self.half.poll_head(cx, |head| head.descriptor().memory()))?;
-            self.share = Some(self.bytes.take(size.unwrap_or(0))?);
+            self.share = Some(admit(&self.bytes, size.unwrap_or(0), "bytes")?);
             self.arriving = true;
         }
         let message = ready!(self.half.poll_recv(cx));

@@ -23,9 +23,11 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     io::Interest,
     net::{UnixListener, UnixStream},
+    time::Instant,
 };
 
-use crate::{Error, ErrorKind, Result};
+use super::peer_process::PeerProcess;
+use crate::{Error, ErrorKind, Result, retry::Retry};
 
 const PREFIX: &str = "tensorduct/";
 
@@ -39,10 +41,8 @@ const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
 /// The kernel's default for `somaxconn`, to which it clamps the backlog.
 const BACKLOG: i32 = 4096;
 
-/// A full backlog gives no event when it drains, so `connect` polls.
-const RETRY: Duration = Duration::from_millis(10);
-
-const BIND_TRIES: u32 = 50;
+/// How long a name that is taken is waited for.
+const BIND_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Sent to a peer of another user. It is the one byte that starts no MessagePack value.
 const DENIED: &[u8] = &[0xc1];
@@ -59,7 +59,10 @@ pub(crate) struct Door {
 /// A connection that carries whole messages, each with up to eight descriptors.
 // tokio has no type for SOCK_SEQPACKET. Its stream serves for readiness and credentials only.
 #[derive(Debug)]
-pub(crate) struct Channel(UnixStream);
+pub(crate) struct Channel {
+    socket: UnixStream,
+    peer: PeerProcess,
+}
 
 impl Door {
     /// Takes `name`, or fails with `AlreadyExists`.
@@ -84,15 +87,16 @@ impl Door {
     /// As [`bind`](Self::bind), but waits a little for the name. A process that its last holder was
     /// starting keeps it until that process runs its own program.
     pub(crate) async fn bind_patiently(name: &str) -> Result<Self> {
-        for _ in 0..BIND_TRIES {
+        let deadline = Instant::now() + BIND_PATIENCE;
+        let mut retry = Retry::SOON;
+        loop {
             match Self::bind(name) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                    tokio::time::sleep(RETRY).await;
+                Err(error) if error.kind() == ErrorKind::AlreadyExists && Instant::now() < deadline => {
+                    retry.pause().await;
                 }
                 result => return result,
             }
         }
-        Self::bind(name)
     }
 
     /// Waits for a process of this user, turning others away. Cancel safe.
@@ -104,7 +108,7 @@ impl Door {
                 Err(error) => return Err(Error::io("cannot accept a local connection", error)),
             };
             if socket.peer_cred().is_ok_and(|peer| peer.uid() == self.uid) {
-                return Ok(Channel(socket));
+                return Ok(Channel::new(socket));
             }
             // This fails only if the peer has left, and then nobody needs telling.
             let _ = net::send(&socket, DENIED, QUIETLY);
@@ -122,9 +126,11 @@ impl Channel {
     async fn connect_to_user(name: &str, uid: u32) -> Result<Self> {
         let (address, socket) = (address(name)?, socket()?);
         let failed = |error| Error::io(format!("cannot connect to {name:?}"), error);
+        let mut retry = Retry::SOON;
         while let Err(errno) = net::connect(&socket, &address) {
             match errno {
-                Errno::AGAIN => tokio::time::sleep(RETRY).await,
+                // A full backlog gives no event when it drains.
+                Errno::AGAIN => retry.pause().await,
                 Errno::CONNREFUSED => {
                     let message = format!("nothing on this host shares memory as {name:?}");
                     return Err(Error::new(ErrorKind::NotFound, message));
@@ -139,7 +145,12 @@ impl Channel {
                 format!("{name:?} belongs to user {owner}, not {uid}; run both as the same user");
             return Err(Error::new(ErrorKind::PermissionDenied, message));
         }
-        Ok(Self(socket))
+        Ok(Self::new(socket))
+    }
+
+    fn new(socket: UnixStream) -> Self {
+        let peer = PeerProcess::watch(socket.peer_cred().ok().and_then(|peer| peer.pid()));
+        Self { socket, peer }
     }
 
     /// Queues `message` and copies of `fds` at the peer, or fails with `PeerLost` if it has gone.
@@ -157,7 +168,7 @@ impl Channel {
             );
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
-        match self.0.async_io(Interest::WRITABLE, || self.try_send(&bytes, fds)).await {
+        match self.socket.async_io(Interest::WRITABLE, || self.try_send(&bytes, fds)).await {
             Ok(()) => Ok(()),
             Err(error) => Err(match Errno::from_io_error(&error) {
                 Some(Errno::PIPE | Errno::CONNRESET) if self.was_denied() => denied(),
@@ -178,7 +189,15 @@ impl Channel {
     /// The next message and its descriptors, or `None` once the peer has gone. Cancel safe: a
     /// dropped call has consumed nothing.
     pub(crate) async fn recv<T: DeserializeOwned>(&self) -> Result<Option<(T, Vec<OwnedFd>)>> {
-        let received = self.0.async_io(Interest::READABLE, || self.try_recv()).await;
+        let received = tokio::select! {
+            biased;
+            received = self.socket.async_io(Interest::READABLE, || self.try_recv()) => received,
+            // A child that it forked may be keeping its end open. What it sent is still read.
+            () = self.peer.ended() => match self.try_recv() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                received => received,
+            },
+        };
         let (bytes, fds, flags) =
             received.map_err(|error| Error::io("cannot receive a local message", error))?;
         if flags.contains(ReturnFlags::TRUNC) || fds.len() > MAX_FDS {
@@ -211,7 +230,7 @@ impl Channel {
         let mut control = SendAncillaryBuffer::new(&mut space);
         let fits = fds.is_empty() || control.push(SendAncillaryMessage::ScmRights(fds));
         assert!(fits, "the buffer holds as many descriptors as `send` allows");
-        net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut control, QUIETLY)?;
+        net::sendmsg(&self.socket, &[IoSlice::new(bytes)], &mut control, QUIETLY)?;
         Ok(())
     }
 
@@ -221,7 +240,7 @@ impl Channel {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = loop {
             let buffers = &mut [IoSliceMut::new(&mut bytes)];
-            match net::recvmsg(&self.0, buffers, &mut control, RecvFlags::CMSG_CLOEXEC) {
+            match net::recvmsg(&self.socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC) {
                 // A peer that left with messages unread is reported once, ahead of what it sent.
                 Err(Errno::CONNRESET) => {}
                 result => break result?,
@@ -240,12 +259,12 @@ impl Channel {
     /// Whether the peer has gone, and left nothing unread.
     #[cfg(feature = "graph")]
     pub(crate) fn has_hung_up(&self) -> bool {
-        matches!(net::recv(&self.0, &mut [0], RecvFlags::PEEK), Ok((0, _)))
+        matches!(net::recv(&self.socket, &mut [0], RecvFlags::PEEK), Ok((0, _)))
     }
 
     fn was_denied(&self) -> bool {
         let mut first = [0];
-        net::recv(&self.0, &mut first, RecvFlags::PEEK).is_ok() && first == DENIED
+        net::recv(&self.socket, &mut first, RecvFlags::PEEK).is_ok() && first == DENIED
     }
 }
 

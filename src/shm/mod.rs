@@ -10,6 +10,7 @@ compile_error!(
 
 mod channel;
 mod mapping;
+mod peer_process;
 mod sealed;
 mod segment;
 mod tensor;

@@ -148,6 +148,12 @@ impl SharedTensor {
         self.adder().map(|add| add(self, byte_offset, bytes))
     }
 
+    /// Replaces the 16-bit element at `byte_offset` with `change` of it, as one atomic step.
+    #[cfg(feature = "kv")]
+    pub(crate) fn update_u16(&self, byte_offset: usize, change: impl Fn(u16) -> u16) {
+        u16::update(&self.cells::<u16>(byte_offset, size_of::<u16>())[0], change);
+    }
+
     pub(super) fn mapping(&self) -> &Writable {
         &self.0.mapping
     }

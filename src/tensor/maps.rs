@@ -59,6 +59,20 @@ impl Map {
         Ok(Self(Some(map)))
     }
 
+    /// Unmapping gigabytes at once would keep every thread that maps memory waiting.
+    #[cfg(feature = "kv")]
+    #[allow(unsafe_code)]
+    pub(super) fn free_gradually(mut self) {
+        const PIECE: usize = 16 << 20;
+        let Some(map) = self.0.take() else { return };
+        for offset in (0..map.len()).step_by(PIECE) {
+            let len = PIECE.min(map.len() - offset);
+            // SAFETY: this discards the contents of a private map. It is owned here, so nothing
+            // borrows it, and it is never read again.
+            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, len) };
+        }
+    }
+
     pub(super) fn bytes(&self) -> &[u8] {
         self.0.as_deref().unwrap_or_default()
     }

@@ -52,6 +52,14 @@ impl TensorMut {
         &self.buffer.bytes()[self.offset..][..self.spec.byte_len()]
     }
 
+    /// Gives its memory back to the system a piece at a time, so that no other thread waits long.
+    #[cfg(feature = "kv")]
+    pub(crate) fn free_gradually(self) {
+        if let Buffer::Map(map) = self.buffer {
+            map.free_gradually();
+        }
+    }
+
     #[inline]
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         &mut self.buffer.bytes_mut()[self.offset..][..self.spec.byte_len()]

@@ -181,6 +181,14 @@ impl Tensor {
         }
     }
 
+    /// Whether it is known that keeping this tensor keeps little more memory than its own bytes.
+    #[cfg(feature = "kv")]
+    pub(crate) fn spans_its_memory(&self) -> bool {
+        // A map that is used again may be a quarter larger than its tensor.
+        let most = self.byte_len() + self.byte_len() / 4 + size_of::<u64>();
+        self.storage.buffer_len().is_some_and(|len| len <= most)
+    }
+
     /// Returns the same tensor, and a future that resolves once it and everything made from it is
     /// dropped. Earlier clones do not count, so keep one to reuse the memory after a send.
     ///

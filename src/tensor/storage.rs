@@ -25,6 +25,15 @@ impl Storage {
         Self::Own(Part { buffer: Arc::new(buffer), range })
     }
 
+    /// The size of the buffer that these bytes are a part of, if that is known.
+    #[cfg(feature = "kv")]
+    pub(super) fn buffer_len(&self) -> Option<usize> {
+        match self {
+            Self::Own(part) if !matches!(*part.buffer, Buffer::Bytes(_)) => Some(part.buffer.bytes().len()),
+            _ => None,
+        }
+    }
+
     pub(super) fn bytes(&self) -> &[u8] {
         match self {
             Self::Own(part) => part.as_ref(),

@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, ErrorKind, Result, TensorSpec, graph::Graph};
+use crate::{DType, Error, ErrorKind, Result, TensorSpec, barrier::CallNumber, graph::Graph};
 
 /// With `MAX_NAME`, this keeps the list of features within one local message.
 pub(super) const MAX_FEATURES: usize = 256;
@@ -32,7 +32,13 @@ pub(super) enum Opening {
     /// `Welcome`, with the three arrays. Any later message means that the worker is leaving.
     Join,
     /// `ticket` is from a `Welcome`, so that a new server of the same name is not mistaken.
-    Ask { ticket: u64, request: Request },
+    Ask {
+        ticket: u64,
+        request: Request,
+        /// With a barrier, unless the worker is of the first release.
+        #[serde(default)]
+        number: Option<CallNumber>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     os::fd::{BorrowedFd, OwnedFd},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -17,9 +17,10 @@ use super::{
     protocol::{Key, Layout, MAX_FEATURES, Opening, Request, Welcome},
 };
 use crate::{
-    Error, ErrorKind, Result, SharedTensor, Tensor,
-    barrier::{Members, Membership},
+    Error, ErrorKind, Result, Role, SharedTensor, Tensor,
+    barrier::{Arrival, CallNumber, Members, Membership},
     graph::Graph,
+    ranks::{Holder, Ranks},
     shm::{Channel, Door, Sealed},
     sync::{blocking, bounded, lock},
     text::list,
@@ -53,15 +54,33 @@ struct State {
     features: Mutex<BTreeMap<Key, SharedTensor>>,
     members: Arc<Members>,
     workers: u32,
-    /// By worker id, for the ids that have been given out.
-    seats: Mutex<Vec<Seat>>,
+    ranks: Ranks<Worker>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Seat {
-    Held { ticket: u64 },
-    Left,
+/// The holder of a rank.
+#[derive(Debug, Clone)]
+struct Worker {
+    /// The secret by which its requests are known.
+    ticket: u64,
+    /// Set when it goes.
+    fate: Arc<OnceLock<Fate>>,
+}
+
+/// In the order in which their ranks are given out again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fate {
     Died,
+    Left,
+}
+
+impl Holder for Worker {
+    async fn is_live(&self) -> bool {
+        self.fate.get().is_none()
+    }
+
+    fn describe(&self) -> String {
+        "worker".to_owned()
+    }
 }
 
 impl StoreSpec {
@@ -119,12 +138,12 @@ impl StoreServer {
         state.members.all_gone().await;
         task.abort();
         let _ = task.await;
-        let seats = lock(&state.seats);
-        let dead: Vec<u32> =
-            (0..).zip(&*seats).filter(|(_, seat)| **seat == Seat::Died).map(|(id, _)| id).collect();
+        let mut workers = state.ranks.holders();
+        workers.retain(|_, worker| worker.fate.get() == Some(&Fate::Died));
+        let dead: Vec<u32> = workers.into_keys().collect();
         let Some(&first) = dead.first() else { return Ok(()) };
         let text = format!("workers of the graph store {:?} died: {}", state.name, list(&dead));
-        Err(Error::new(ErrorKind::PeerLost, text).about_rank(Some(first)))
+        Err(Error::new(ErrorKind::PeerLost, text).about(Role::Member, first))
     }
 }
 
@@ -142,7 +161,7 @@ impl State {
             features,
             members: Members::new(workers),
             workers,
-            seats: Mutex::default(),
+            ranks: Ranks::new(workers),
         })
     }
 
@@ -172,8 +191,8 @@ impl State {
             // It gave up while the graph was being published, so it never was a worker.
             Ok(Some((Opening::Join, _))) if channel.has_hung_up() => return Ok(()),
             Ok(Some((Opening::Join, _))) => self.host(&channel).await,
-            Ok(Some((Opening::Ask { ticket, request }, fds))) => {
-                self.answer(&channel, ticket, request, fds).await
+            Ok(Some((Opening::Ask { ticket, request, number }, fds))) => {
+                self.answer(&channel, ticket, request, number, fds).await
             }
             Err(error) => Err(error),
         };
@@ -183,40 +202,42 @@ impl State {
         }
     }
 
-    /// Keeps a worker's seat for as long as its connection lasts.
+    /// Keeps a worker's rank for as long as its connection lasts.
     async fn host(&self, channel: &Channel) -> Result<()> {
-        let (welcome, membership) = self.seat()?;
+        let worker = Worker { ticket: rand::random(), fate: Arc::default() };
+        let (rank, membership) = self.admit(&worker).await?;
+        let lengths = self.graph.arrays().map(Tensor::len);
+        let welcome = Welcome { ticket: worker.ticket, worker: rank, workers: self.workers, lengths };
         let fds = self.arrays.each_ref().map(Sealed::fd);
         let left = reply(channel, &welcome, &fds).await.is_ok()
             && matches!(channel.recv::<()>().await, Ok(Some(_)));
-        lock(&self.seats)[welcome.worker as usize] = if left { Seat::Left } else { Seat::Died };
+        worker.fate.get_or_init(|| if left { Fate::Left } else { Fate::Died });
         if left {
             membership.leave();
         }
         Ok(())
     }
 
-    /// Gives out every id once before any again, so that the count of workers is always reached.
-    fn seat(&self) -> Result<(Welcome, Membership)> {
-        let (mut seats, workers) = (lock(&self.seats), self.workers);
-        if seats.len() < workers as usize {
-            seats.push(Seat::Died);
-            return self.welcome(seats.len() - 1, &mut seats);
+    /// Gives out every rank once before any again, so that the count of workers is always reached.
+    async fn admit(&self, worker: &Worker) -> Result<(u32, Membership)> {
+        loop {
+            let Some(rank) = self.next_rank() else {
+                let text = format!("all of its {} workers are attached", self.workers);
+                return Err(Error::new(ErrorKind::Overloaded, text));
+            };
+            // It fails if another worker took that rank while this one waited its turn.
+            if let Ok(claim) = self.ranks.claim(rank, |_| false).await {
+                claim.grant(worker.clone());
+                return Ok((rank, self.members.join(rank, true)));
+            }
         }
-        let vacant = [Seat::Died, Seat::Left]
-            .iter()
-            .find_map(|how| seats.iter().position(|seat| seat == how));
-        let full = || {
-            Error::new(ErrorKind::Overloaded, format!("all of its {workers} workers are attached"))
-        };
-        self.welcome(vacant.ok_or_else(full)?, &mut seats)
     }
 
-    fn welcome(&self, worker: usize, seats: &mut [Seat]) -> Result<(Welcome, Membership)> {
-        let (ticket, membership) = (rand::random(), self.members.join(worker as u32, true)?);
-        seats[worker] = Seat::Held { ticket };
-        let lengths = self.graph.arrays().map(Tensor::len);
-        Ok((Welcome { ticket, worker: worker as u32, workers: self.workers, lengths }, membership))
+    fn next_rank(&self) -> Option<u32> {
+        let holders = self.ranks.holders();
+        let unused = Some(holders.len() as u32).filter(|&rank| rank < self.workers);
+        let vacant = holders.iter().filter_map(|(&rank, holder)| Some((holder.fate.get()?, rank)));
+        unused.or(vacant.min().map(|(_, rank)| rank))
     }
 
     async fn answer(
@@ -224,22 +245,25 @@ impl State {
         channel: &Channel,
         ticket: u64,
         request: Request,
+        number: Option<CallNumber>,
         fds: Vec<OwnedFd>,
     ) -> Result<()> {
-        let worker = lock(&self.seats).iter().position(|seat| *seat == Seat::Held { ticket });
+        let mut workers = self.ranks.holders().into_iter();
+        let worker = workers.find(|(_, worker)| worker.ticket == ticket && worker.fate.get().is_none());
         let stranger =
             || Error::new(ErrorKind::PeerLost, "its server has been replaced; attach again");
-        let worker = worker.ok_or_else(stranger)? as u32;
+        let (rank, _) = worker.ok_or_else(stranger)?;
         let feature = match request {
             Request::List => {
                 let keys: Vec<_> = lock(&self.features).keys().cloned().collect();
                 return reply(channel, &keys, &[]).await;
             }
             Request::Barrier(timeout) => {
+                let arrival = Arrival { rank, among: None, number, timeout: bounded(timeout), fault: None };
                 tokio::select! {
                     // An arrival that was dropped at once must still count, and fail.
                     biased;
-                    outcome = self.members.arrive(worker, None, bounded(timeout), None) => outcome?,
+                    outcome = self.members.arrive(arrival) => outcome?,
                     _ = channel.recv::<()>() => return Ok(()),
                 }
                 return reply(channel, &(), &[]).await;

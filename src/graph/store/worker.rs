@@ -7,25 +7,23 @@ use std::{
 };
 
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
     Domain, door,
     protocol::{Key, Layout, Opening, Request, Welcome},
 };
 use crate::{
-    DType, Error, ErrorKind, Result, SharedTensor, Tensor, TensorSpec,
-    barrier::DEFAULT_TIMEOUT,
+    DType, Error, ErrorKind, Result, Role, SharedTensor, Tensor, TensorSpec,
+    barrier::{CallNumber, Calls, DEFAULT_TIMEOUT},
     graph::Graph,
+    retry::Retry,
     shm::{Channel, Sealed},
     sync::{blocking, bounded},
 };
 
 /// How long a server that is alive but frozen is waited for.
 const PATIENCE: Duration = Duration::from_secs(30);
-
-/// Nothing tells a process when a name is taken, so a worker that is early asks this often.
-const POLL: Duration = Duration::from_millis(20);
 
 /// A worker's place in a graph store on this host. Clones share it, and the last to be dropped
 /// leaves. The graph and the features stay valid after that, and after the server has gone.
@@ -61,6 +59,9 @@ struct Inner {
     graph: Graph,
     welcome: Welcome,
     presence: Channel,
+    /// The process that attached. A child that it forks has a copy of all this.
+    process: u32,
+    barriers: Calls,
 }
 
 impl Store {
@@ -81,7 +82,7 @@ impl Store {
                 })??;
             let lengths = welcome.lengths;
             let graph = blocking(move || map_graph(fds, lengths)).await?;
-            Ok(Self(Arc::new(Inner { name: name.into(), graph, welcome, presence })))
+            Ok(Self(Arc::new(Inner { name: name.into(), graph, welcome, presence, process: std::process::id(), barriers: Calls::default() })))
         };
         attach.await.map_err(|error: Error| error.with_peer(peer(name)))
     }
@@ -108,7 +109,7 @@ impl Store {
     ///
     /// Dropping the future changes nothing.
     pub async fn features(&self) -> Result<Vec<(Domain, String)>> {
-        let (keys, _) = self.ask::<Vec<Key>>(Request::List, &[], PATIENCE).await?;
+        let (keys, _) = self.ask::<Vec<Key>>(Request::List, None, &[], PATIENCE).await?;
         Ok(keys.into_iter().map(|key| (key.domain, key.name)).collect())
     }
 
@@ -162,7 +163,7 @@ impl Store {
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future fails the barrier for all, if this worker had arrived.
+    /// Dropping the future fails this barrier for all.
     pub async fn barrier(&self) -> Result<()> {
         self.barrier_within(DEFAULT_TIMEOUT).await
     }
@@ -174,7 +175,17 @@ impl Store {
     /// As for [`barrier`](Self::barrier).
     pub async fn barrier_within(&self, timeout: Duration) -> Result<()> {
         let timeout = bounded(timeout);
-        self.ask(Request::Barrier(timeout), &[], timeout + PATIENCE).await.map(|((), _)| ())
+        let call = self.0.barriers.begin(&None);
+        let number = Some(call.number());
+        let met = self.ask::<()>(Request::Barrier(timeout), number, &[], timeout + PATIENCE).await;
+        let Err(error) = met else {
+            call.note_answer();
+            return Ok(());
+        };
+        // Only an error that the barrier itself gave has a rank.
+        let Some(rank) = error.rank() else { return Err(error) };
+        call.note_answer();
+        Err(error.about(Role::Member, rank))
     }
 
     /// The server settles a race between creators, so the segment is filled before it is offered.
@@ -196,7 +207,7 @@ impl Store {
     }
 
     async fn map(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<SharedTensor> {
-        let (layout, mut fds) = self.ask::<Layout>(request, fds, PATIENCE).await?;
+        let (layout, mut fds) = self.ask::<Layout>(request, None, fds, PATIENCE).await?;
         let fd = fds.pop().ok_or_else(|| Error::protocol("a feature came without its segment"))?;
         SharedTensor::attach(fd, layout.spec()?)
     }
@@ -204,6 +215,7 @@ impl Store {
     async fn ask<T: DeserializeOwned>(
         &self,
         request: Request,
+        number: Option<CallNumber>,
         fds: &[BorrowedFd<'_>],
         limit: Duration,
     ) -> Result<(T, Vec<OwnedFd>)> {
@@ -213,7 +225,7 @@ impl Store {
             let channel = connected.map_err(|error| {
                 if error.kind() == ErrorKind::NotFound { gone() } else { error }
             })?;
-            exchange(&channel, &Opening::Ask { ticket: welcome.ticket, request }, fds).await
+            exchange(&channel, &Opening::Ask { ticket: welcome.ticket, request, number }, fds).await
         };
         let silent = |_| {
             Err(Error::new(
@@ -230,7 +242,7 @@ impl Store {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
+        if !std::thread::panicking() && self.process == std::process::id() {
             // If this fails, the server has gone and needs no goodbye.
             let _ = self.presence.send_now(&());
         }
@@ -239,6 +251,7 @@ impl Drop for Inner {
 
 /// Waits out a server that has not started, or that dies before it has published.
 async fn join(name: &str) -> Result<(Channel, (Welcome, Vec<OwnedFd>))> {
+    let mut retry = Retry::SOON;
     loop {
         let attempt = async {
             let channel = Channel::connect(&door(name)).await?;
@@ -246,7 +259,7 @@ async fn join(name: &str) -> Result<(Channel, (Welcome, Vec<OwnedFd>))> {
         };
         match attempt.await {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PeerLost) => {
-                sleep(POLL).await
+                retry.pause().await;
             }
             result => return result,
         }

@@ -159,8 +159,10 @@ impl std::error::Error for PushError {
 
 impl From<PushError> for Error {
     fn from(error: PushError) -> Self {
-        let (kind, rank) =
-            error.cause().map_or((ErrorKind::Aborted, None), |cause| (cause.kind(), cause.rank()));
-        Self::new(kind, &error).about_rank(rank).with_source(error)
+        let summary = match error.cause() {
+            Some(cause) => Self::new(cause.kind(), &error).about_same_as(cause),
+            None => Self::new(ErrorKind::Aborted, &error),
+        };
+        summary.with_source(error)
     }
 }

@@ -1,13 +1,13 @@
 //! Creating, finding and deleting tables.
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{collections::BTreeMap, ops::Range};
 
 use futures::{
     FutureExt,
     future::{join_all, try_join_all},
 };
 
-use super::{Client, Table};
+use super::{Client, Table, link::Patience};
 use crate::{
     Error, ErrorKind, Result,
     kv::{
@@ -26,6 +26,9 @@ impl Client {
     /// If the future is dropped, some shards may exist. Creating the table again completes it.
     pub async fn create(&self, spec: TableSpec) -> Result<Table> {
         let shards = spec.shards(self.num_servers() as usize)?;
+        if spec.definition.refuse_non_finite {
+            self.links().iter().try_for_each(|link| link.check_recent())?;
+        }
         let name = &spec.definition.name;
         let found = self.describe(Some(name)).await?.remove(name).unwrap_or_default();
         // Once a table has been whole, a missing shard is lost data, and is not made afresh.
@@ -35,7 +38,7 @@ impl Client {
         let confirms = self.links().iter().zip(shards).map(|(link, (rows, _))| {
             link.call(
                 Create { definition: spec.definition.clone(), rows, init: None },
-                Duration::MAX,
+                Patience::UNLIMITED,
             )
         });
         let confirmed = try_join_all(confirms.collect::<Vec<_>>()).await?;
@@ -43,10 +46,9 @@ impl Client {
     }
 
     async fn make_shards(&self, spec: &TableSpec, shards: Vec<(Range<usize>, Init)>) -> Result<()> {
-        // Filling a large shard takes as long as it takes. A dead server still ends the wait.
         let create = |(server, (rows, init))| {
             let create = Create { definition: spec.definition.clone(), rows, init: Some(init) };
-            self.link(server).call(create, Duration::MAX).map(move |result| (server, result))
+            self.link(server).call(create, Patience::UNLIMITED).map(move |result| (server, result))
         };
         // Every server records the name, and the first decides between rival definitions.
         let mut creates: Vec<_> = shards.into_iter().enumerate().map(create).collect();
@@ -60,7 +62,7 @@ impl Client {
             // another client may have completed the table and begun to use it.
             let lasting = matches!(
                 error.kind(),
-                ErrorKind::TooLarge | ErrorKind::AlreadyExists | ErrorKind::NotFound
+                ErrorKind::TooLarge | ErrorKind::OutOfMemory | ErrorKind::AlreadyExists | ErrorKind::NotFound
             );
             let made = results.iter().filter_map(|(server, result)| match result {
                 Ok((info, true)) if lasting => Some(self.delete_shard(*server, info, true)),
@@ -109,10 +111,10 @@ impl Client {
         unless_complete: bool,
     ) -> Result<()> {
         let table = TableRef { name: info.definition.name.clone(), generation: info.generation };
-        self.link(server).call(Delete { table, unless_complete }, self.timeout).await
+        self.link(server).call(Delete { table, unless_complete }, self.patience).await
     }
 
-    async fn find(&self, name: &str) -> Result<Vec<(usize, ShardInfo)>> {
+    pub(super) async fn find(&self, name: &str) -> Result<Vec<(usize, ShardInfo)>> {
         if let Some(shards) = self.describe(Some(name)).await?.remove(name) {
             return Ok(shards);
         }
@@ -130,7 +132,7 @@ impl Client {
         let calls = self
             .links()
             .iter()
-            .map(|link| link.call(Describe { name: name.map(str::to_owned) }, self.timeout));
+            .map(|link| link.call(Describe { name: name.map(str::to_owned) }, self.patience));
         let mut tables = BTreeMap::<_, Vec<_>>::new();
         for (server, shards) in try_join_all(calls).await?.into_iter().enumerate() {
             for info in shards {

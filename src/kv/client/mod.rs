@@ -3,7 +3,9 @@
 mod ack;
 mod catalog;
 mod link;
+mod session;
 mod snapshots;
+mod steps;
 mod table;
 
 use std::{
@@ -14,7 +16,9 @@ use std::{
 
 pub use ack::{Ack, Outcome, PushError};
 use futures::future::{join_all, try_join_all};
-use link::Link;
+use link::{Link, Patience};
+use session::SessionTask;
+pub use snapshots::SaveReport;
 pub use table::Table;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -24,12 +28,12 @@ use tokio_util::task::TaskTracker;
 
 use super::{
     SERVICE,
-    protocol::{Addressed, Barrier, Push, Shutdown},
+    protocol::{Barrier, Push, Shutdown},
 };
 use crate::{
     Endpoint, Error, ErrorKind, Result, ToAddress,
-    barrier::DEFAULT_TIMEOUT,
-    rpc,
+    barrier::{Calls, DEFAULT_TIMEOUT},
+    rpc::{self, CallError},
     sync::{bounded, lock},
 };
 
@@ -46,7 +50,7 @@ const MAX_UNSEEN: usize = 1024;
 #[derive(Debug, Clone)]
 pub struct Client {
     inner: Arc<Inner>,
-    timeout: Duration,
+    patience: Patience,
 }
 
 #[derive(Debug)]
@@ -58,6 +62,7 @@ struct Inner {
     unseen: ack::Unseen,
     /// The count of pushes. It is held while one is queued, so all servers see one order.
     pushes: Mutex<u64>,
+    barriers: Calls,
 }
 
 impl Client {
@@ -113,7 +118,7 @@ impl Client {
         let connects: Vec<_> = (0..)
             .zip(clients)
             .map(|(id, rpc)| {
-                Link::connect(id, rpc, who, deadline, patience, endpoint.service_tasks())
+                SessionTask::connect(rpc, id, who, deadline, patience, endpoint.service_tasks())
             })
             .collect();
         let (links, work): (Vec<_>, Vec<_>) = try_join_all(connects).await?.into_iter().unzip();
@@ -124,15 +129,16 @@ impl Client {
         tasks.close();
         let room = Arc::new(Semaphore::new(WINDOW_KIB));
         let inner =
-            Inner { links, rank, tasks, room, unseen: Arc::default(), pushes: Mutex::new(0) };
-        Ok(Self { inner: Arc::new(inner), timeout: Duration::from_secs(30) })
+            Inner { links, rank, tasks, room, unseen: Arc::default(), pushes: Mutex::new(0), barriers: Calls::default() };
+        Ok(Self { inner: Arc::new(inner), patience: Patience::WhileProgressing })
     }
 
     /// A client whose pulls and look-ups, and those of tables that it opens, may each take
-    /// `timeout`. The default is 30 s.
+    /// `timeout`. By default one fails only after 30 s with no progress: while no data moves between
+    /// this client and the server, and the server has no queue of calls.
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { inner: self.inner.clone(), timeout: bounded(timeout) }
+        Self { inner: self.inner.clone(), patience: Patience::Within(timeout) }
     }
 
     /// This client's rank, if it has one.
@@ -160,12 +166,14 @@ impl Client {
     /// are applied on every server.
     ///
     /// It fails for all if a member dies, leaves, times out, or has a failed push that it has not
-    /// seen. The error names that member in [`Error::rank`]. A client and its clones are one
+    /// seen. The error names that member in [`Error::rank`], and its [`role`](Error::role) is
+    /// `Member`; if a server is at fault, it is `Server`. A client and its clones are one
     /// member, so a second call while one waits fails the first, and is the next arrival.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future fails the barrier for all, if this member had arrived.
+    /// Dropping the future fails this barrier for all: at once if this member had arrived, and
+    /// otherwise at its next call. Its nth call always meets the others' nth, or fails.
     pub async fn barrier(&self) -> Result<()> {
         self.barrier_within(DEFAULT_TIMEOUT).await
     }
@@ -200,7 +208,7 @@ impl Client {
     pub async fn shutdown_servers(&self) -> Result<()> {
         self.flush().await?;
         let calls: Vec<_> =
-            self.links().iter().map(|link| link.call(Shutdown {}, self.timeout)).collect();
+            self.links().iter().map(|link| link.call(Shutdown {}, self.patience)).collect();
         join_all(calls).await.into_iter().collect()
     }
 
@@ -222,7 +230,9 @@ impl Client {
     }
 
     async fn meet(&self, ranks: Option<BTreeSet<u32>>, timeout: Duration) -> Result<()> {
-        let (link, began) = (self.link(0), Instant::now());
+        let call = self.inner.barriers.begin(&ranks);
+        let link = self.link(0);
+        let began = Instant::now();
         if !link.is_connected() {
             link.report(link.enqueue(None, None));
         }
@@ -239,11 +249,15 @@ impl Client {
         };
         // The server keeps the time, so that all members get one answer.
         let left = timeout.saturating_sub(began.elapsed());
-        let arrival = Addressed {
-            after: 0,
-            ..link.address(Barrier { ranks, timeout: left, fault: fault.clone() })
-        };
-        let met = link.send(arrival, left + self.timeout).await;
+        let arrival = Barrier { ranks, timeout: left, fault: fault.clone(), number: Some(call.number()) };
+        let met = link.send(link.address(arrival), left + self.patience.limit()).await;
+        // A server that has no session for this client has not counted the call.
+        match &met {
+            Err(CallError::Application(error)) if error.kind() == ErrorKind::Closed => {}
+            Ok(()) | Err(CallError::Application(_)) => call.note_answer(),
+            Err(_) => {}
+        }
+        let met = met.map_err(|error| link.blame(error.into()));
         unseen.inspect(|(push, _)| drop(lock(&self.inner.unseen).remove(push)));
         fault.map_or(met, Err)
     }

@@ -1,6 +1,6 @@
 //! An open table: splitting requests among its shards, and putting the answers back in order.
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use futures::future::try_join_all;
 
@@ -9,9 +9,7 @@ use crate::{
     DType, Encoding, Error, ErrorKind, Result, SharedTensor, Tensor, TensorMut, TensorSpec,
     kv::{
         Rule,
-        manifest::check_tiling,
-        protocol::{Pull, Push, Selection, ShardInfo, Share, TableRef},
-        server::shard::check_batch,
+        protocol::{Pull, Push, Selection, ShardInfo, Share, TableRef, check_batch},
         spec::Definition,
     },
     shm::Channel,
@@ -65,9 +63,16 @@ impl Table {
                 definition.name
             )));
         }
+        let origins: BTreeSet<_> = found.iter().filter_map(|(_, info)| info.origin).collect();
+        if origins.len() > 1 {
+            return Err(Error::invalid(format!(
+                "the servers have restored table {:?} from different saves; restore one on all of them",
+                definition.name
+            )));
+        }
         found.retain(|(_, info)| !info.rows.is_empty());
         found.sort_by_key(|(_, info)| info.rows.start);
-        check_tiling(&definition, found.iter().map(|(_, info)| &info.rows)).map_err(|error| {
+        definition.check_tiling(found.iter().map(|(_, info)| &info.rows)).map_err(|error| {
             let why = "it is still being created, a server has restarted empty, or the list of servers is wrong";
             Error::new(ErrorKind::NotFound, format!("{error}: {why}"))
         })?;
@@ -223,6 +228,18 @@ impl Table {
         Ok(all.freeze())
     }
 
+    /// How many times a server has been pushed a NaN or an infinity for this table, since it was
+    /// created or restored. They are looked for if its rule is an optimizer, or if it
+    /// [refuses them](crate::kv::TableSpec::refuse_non_finite).
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn non_finite_pushes(&self) -> Result<u64> {
+        let shards = self.client.find(self.name()).await?;
+        Ok(shards.iter().map(|(_, info)| info.non_finite).sum())
+    }
+
     /// Maps the rows that `server` holds of a shared table, numbered from its first. The server
     /// must run on this host, as this user. The memory stays valid after the server has gone.
     ///
@@ -234,8 +251,9 @@ impl Table {
         let shard = shard.ok_or_else(|| {
             self.about(Error::invalid(format!("server {server} holds none of its rows")))
         })?;
-        let (link, timeout) = (self.client.link(shard.server), self.client.timeout);
-        let pass = link.call(Share { table: shard.table.clone() }, timeout).await?;
+        let link = self.client.link(shard.server);
+        let timeout = self.client.patience.limit();
+        let pass = link.call(Share { table: shard.table.clone() }, self.client.patience).await?;
         let fetch = async {
             let channel =
                 Channel::connect(&pass.door).await.map_err(|error| match error.kind() {
@@ -266,7 +284,7 @@ impl Table {
         let rows = link
             .call(
                 Pull { table: shard.table.clone(), rows, encoding: self.pulls.code() },
-                self.client.timeout,
+                self.client.patience,
             )
             .await?;
         self.layout

@@ -27,9 +27,29 @@ pub struct ServerConfig {
     pub(super) clients: u32,
     pub(super) memory_limit: Option<u64>,
     pub(super) snapshots: Option<PathBuf>,
+    pub(super) keep_snapshots: usize,
+    pub(super) start_snapshot: Option<StartSnapshot>,
+    pub(super) call_memory: Option<u64>,
     pub(super) allow_shutdown: bool,
     pub(super) functions: HashMap<(String, DType), RowFunction>,
     authorize: Option<Authorize>,
+}
+
+/// A snapshot that a server restores by itself, before it serves anyone.
+///
+/// ```
+/// use tensorduct::kv::{ServerConfig, StartSnapshot};
+///
+/// let start = StartSnapshot::new("latest").server_id(1);
+/// let config = ServerConfig::new(8).snapshot_directory("/data/snapshots").restore(start);
+/// ```
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct StartSnapshot {
+    pub(super) name: String,
+    pub(super) version: Option<u64>,
+    pub(super) server_id: Option<u32>,
+    pub(super) servers: Option<u32>,
 }
 
 /// What a client wants to do.
@@ -40,7 +60,7 @@ pub enum Access {
     Read,
     /// Push to a table, or attach its shared memory. With no table: hold a rank.
     Write,
-    /// Create or delete a table. With no table: save, restore or shut down.
+    /// Create or delete a table. With no table: use snapshots, or shut down.
     Admin,
 }
 
@@ -51,6 +71,9 @@ impl ServerConfig {
             clients,
             memory_limit: None,
             snapshots: None,
+            keep_snapshots: 3,
+            start_snapshot: None,
+            call_memory: None,
             allow_shutdown: false,
             functions: HashMap::new(),
             authorize: None,
@@ -58,7 +81,8 @@ impl ServerConfig {
     }
 
     /// Sets the most bytes of tables and optimizer state. The default is nine tenths of the memory
-    /// that is available when the server starts.
+    /// that is available when the server starts. Whatever the limit, a table is refused if the host
+    /// does not have the memory for it when it is created.
     pub fn memory_limit(mut self, bytes: u64) -> Self {
         self.memory_limit = Some(bytes);
         self
@@ -67,6 +91,28 @@ impl ServerConfig {
     /// Sets where snapshots are kept. Without it, saving and restoring are refused.
     pub fn snapshot_directory(mut self, directory: impl Into<PathBuf>) -> Self {
         self.snapshots = Some(directory.into());
+        self
+    }
+
+    /// Sets how many versions of a snapshot are kept, of those that the tables came from. The
+    /// default is 3, and the least 1. Versions that they did not come from are always kept.
+    pub fn keep_snapshots(mut self, count: usize) -> Self {
+        self.keep_snapshots = count;
+        self
+    }
+
+    /// Has the server start with the tables of a snapshot. It fails to start if it cannot.
+    pub fn restore(mut self, snapshot: StartSnapshot) -> Self {
+        self.start_snapshot = Some(snapshot);
+        self
+    }
+
+    /// Sets the most bytes of pushes, requests and replies in flight. A reply counts before it is
+    /// built. Calls past the limit wait their turn, one that is larger than it runs alone, and those
+    /// of at most 64 KiB never wait. The default is 1 GiB, or a tenth of the available memory if
+    /// that is less.
+    pub fn call_memory(mut self, bytes: u64) -> Self {
+        self.call_memory = Some(bytes);
         self
     }
 
@@ -113,12 +159,40 @@ impl ServerConfig {
     }
 }
 
+impl StartSnapshot {
+    /// The newest version of the snapshot `name`.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), version: None, server_id: None, servers: None }
+    }
+
+    /// Picks another version than the newest.
+    pub fn version(mut self, version: u64) -> Self {
+        self.version = Some(version);
+        self
+    }
+
+    /// Says which of the store's servers this is. It is needed unless there is only one.
+    pub fn server_id(mut self, id: u32) -> Self {
+        self.server_id = Some(id);
+        self
+    }
+
+    /// Says how many servers the store has now. By default it has as many as saved the snapshot.
+    pub fn servers(mut self, count: u32) -> Self {
+        self.servers = Some(count);
+        self
+    }
+}
+
 impl fmt::Debug for ServerConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ServerConfig")
             .field("clients", &self.clients)
             .field("memory_limit", &self.memory_limit)
             .field("snapshots", &self.snapshots)
+            .field("keep_snapshots", &self.keep_snapshots)
+            .field("start_snapshot", &self.start_snapshot)
+            .field("call_memory", &self.call_memory)
             .field("allow_shutdown", &self.allow_shutdown)
             .finish_non_exhaustive()
     }

@@ -1,22 +1,36 @@
 //! What a KV server does for each call.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
-use super::{Access, State, column::Column, heavy, sessions, snapshots::Snapshot};
+use super::{
+    column::Column,
+    config::Access,
+    heavy::{cost, heavy},
+    sessions,
+    snapshots::Snapshots,
+    state::State,
+};
 use crate::{
     Error, ErrorKind, Result, Tensor,
-    kv::protocol::{
-        Addressed, Barrier, Create, Delete, Describe, Pass, Pull, ReadManifest, Restore, Save,
-        ShardInfo, Share, Shutdown,
+    barrier::Arrival,
+    kv::{
+        protocol::{
+            Addressed, Barrier, Busy, Commit, Create, Delete, DeleteSnapshot, Describe, Finish, ListSnapshots, Pass, Pull,
+            ReadManifest, Restore, Save, ShardInfo, Share, Shutdown, WriteShards, check_batch,
+        },
+        snapshot::Format,
     },
     rpc::{Context, Inputs, Outputs, Router},
-    sync::blocking,
+    sync::{blocking, bounded},
 };
 
 pub(super) fn router(state: Arc<State>) -> Router<State> {
+    let requests = state.request_memory.clone();
+    let replies = state.row_memory.clone();
     Router::sharing(state)
-        // A whole shard may arrive in one call, and each client holds a call open.
-        .max_bytes(64 << 30)
+        .queue_within(requests, replies)
+        // Calls wait for memory, so none is refused for its size. Each client holds one open.
+        .max_bytes(u64::MAX)
         .max_calls(1 << 16)
         .streaming(sessions::serve)
         .streaming(restore)
@@ -31,15 +45,31 @@ pub(super) fn router(state: Arc<State>) -> Router<State> {
             context.state().tables.delete(delete).await;
             Ok(())
         })
-        .method(|context, call: Addressed<Save>| async move {
-            let Save { name, stage } = admit(&context, call, Access::Admin, None).await?;
-            let tables = context.state().tables.clone();
-            blocking(move || Snapshot::named(&tables, &name)?.save(&tables, stage)).await
+        .method(|context, call: Addressed<Busy>| async move {
+            admit(&context, call, Access::Read, None).await?;
+            let State { request_memory, row_memory, .. } = &**context.state();
+            Ok(request_memory.has_waiters() || row_memory.has_waiters())
         })
-        .method(|context, call: Addressed<ReadManifest>| async move {
-            let ReadManifest { name } = admit(&context, call, Access::Admin, None).await?;
-            let snapshot = Snapshot::named(&context.state().tables, &name)?;
-            blocking(move || snapshot.manifest()).await
+        .method(|context, call: Addressed<Save>| {
+            on_snapshots(context, call, |all, Save { name, stage }| all.do_stage(&name, stage))
+        })
+        .method(|context, call: Addressed<WriteShards>| {
+            on_snapshots(context, call, |all, WriteShards { name, version, tables }| {
+                all.write(&name, version, Format::CHECKSUMMED, &tables)
+            })
+        })
+        .method(|context, call: Addressed<Commit>| {
+            on_snapshots(context, call, |all, Commit { name, manifest }| all.commit(&name, manifest))
+        })
+        .method(|context, call: Addressed<Finish>| {
+            on_snapshots(context, call, |all, Finish { name, manifest }| all.finish(&name, &manifest))
+        })
+        .method(|context, call: Addressed<ReadManifest>| {
+            on_snapshots(context, call, |all, ReadManifest { name, version }| all.manifest(&name, version))
+        })
+        .method(|context, call: Addressed<ListSnapshots>| on_snapshots(context, call, |all, _| all.directory()?.list()))
+        .method(|context, call: Addressed<DeleteSnapshot>| {
+            on_snapshots(context, call, |all, DeleteSnapshot { name, version }| all.delete(&name, version))
         })
         .method(|context, call: Addressed<Shutdown>| async move {
             admit(&context, call, Access::Admin, None).await?;
@@ -68,6 +98,17 @@ async fn admit<T>(
     Ok(call.request)
 }
 
+/// Does an administrator's `work` on the snapshots, on a thread for blocking.
+async fn on_snapshots<T: Send + 'static, R: Send + 'static>(
+    context: Context<State>,
+    call: Addressed<T>,
+    work: fn(&Snapshots, T) -> Result<R>,
+) -> Result<R> {
+    let request = admit(&context, call, Access::Admin, None).await?;
+    let snapshots = context.state().snapshots.clone();
+    blocking(move || work(&snapshots, request)).await
+}
+
 async fn create(context: Context<State>, call: Addressed<Create>) -> Result<(ShardInfo, bool)> {
     let name = call.request.definition.name.clone();
     let create = admit(&context, call, Access::Admin, Some(&name)).await?;
@@ -91,15 +132,19 @@ async fn pull(context: Context<State>, call: Addressed<Pull>) -> Result<Tensor> 
     let Pull { table, rows, encoding } = admit(&context, call, Access::Read, Some(&name)).await?;
     // A client can read any encoding in place of one that this version lacks.
     let encoding = crate::Encoding::from_code(encoding).unwrap_or_default();
-    let shard = context.state().tables.get(&table)?.shard.clone().read_owned().await;
-    let bytes = rows.len().saturating_mul(shard.values().spec().row_bytes());
-    heavy(bytes, move || shard.pull(&rows)).await?.with_encoding(encoding)
+    let tables = &context.state().tables;
+    let bytes = check_batch(&tables.get(&table)?.spec, rows.len())?;
+    context.reserve_reply(bytes as u64).await;
+    let shard = tables.get(&table)?.shard.clone().read_owned().await;
+    heavy(cost(rows.len(), bytes), move || shard.pull(&rows)).await?.with_encoding(encoding)
 }
 
 async fn barrier(context: Context<State>, call: Addressed<Barrier>) -> Result<()> {
     let (state, client) = (context.state(), call.client);
-    let Barrier { ranks, timeout, fault } = admit(&context, call, Access::Write, None).await?;
-    state.sessions.members.arrive(state.sessions.rank_of(client)?, ranks, timeout, fault).await
+    let Barrier { ranks, timeout, fault, number } = admit(&context, call, Access::Write, None).await?;
+    let rank = state.sessions.rank_of(client)?;
+    let arrival = Arrival { rank, among: ranks, number, timeout: bounded(timeout), fault };
+    state.sessions.members.arrive(arrival).await
 }
 
 async fn share(context: Context<State>, call: Addressed<Share>) -> Result<Pass> {
@@ -120,15 +165,13 @@ async fn restore(
     mut inputs: Inputs<()>,
     outputs: Outputs<()>,
 ) -> Result<()> {
-    let Restore { name, manifest, rows } = admit(&context, call, Access::Admin, None).await?;
-    let tables = &context.state().tables;
-    let (snapshot, owned) = (Snapshot::named(tables, &name)?, tables.clone());
-    let loaded = blocking(move || snapshot.load(&owned, &manifest, rows)).await?;
+    let state = context.state().clone();
+    let load = |all: &Snapshots, Restore { name, manifest, rows }| all.load(&name, manifest, rows);
+    let loaded = on_snapshots(context, call, load).await?;
     outputs.send(()).await?;
     if inputs.recv().await?.is_some() {
-        let _turn = tables.building.lock().await;
-        loaded.iter().for_each(|entry| entry.complete.store(true, Relaxed));
-        tables.insert(loaded);
+        let _turn = state.tables.building.lock().await;
+        state.snapshots.install(loaded);
     }
     Ok(())
 }

@@ -3,23 +3,28 @@
 mod column;
 mod config;
 mod handlers;
+mod heavy;
+mod history;
+mod ledgers;
+mod memory;
 mod optimizer;
 mod sessions;
 pub(crate) mod shard;
 mod sharing;
 mod snapshots;
+mod state;
 mod tables;
 
 use std::{fmt, net::SocketAddr, sync::Arc};
 
-pub use config::{Access, ServerConfig};
-use tokio_util::sync::CancellationToken;
+pub use config::{Access, ServerConfig, StartSnapshot};
+use state::State;
 
 use super::{SERVICE, TableSpec, protocol::Create};
-use crate::{Endpoint, Error, ErrorKind, Result, SharedTensor, ToAddress, rpc, sync::blocking};
+use crate::{Endpoint, Error, Result, SharedTensor, ToAddress, rpc, sync::blocking, tensor::available_memory};
 
-/// Work on more bytes than this leaves the runtime's threads, which have packets to move.
-const HEAVY_BYTES: usize = 2 << 20;
+/// The default for [`ServerConfig::call_memory`], where memory is plentiful.
+const CALL_MEMORY: u64 = 1 << 30;
 
 /// Holds shards of tables, and serves them until it is shut down or dropped. It outlives its
 /// clients. The [module](super) has an example.
@@ -27,16 +32,6 @@ const HEAVY_BYTES: usize = 2 << 20;
 pub struct Server {
     rpc: rpc::Server,
     state: Arc<State>,
-}
-
-struct State {
-    /// Random for each life of a server, so that a restart is never mistaken for a reconnect.
-    incarnation: u64,
-    tables: Arc<tables::Tables>,
-    sessions: sessions::Sessions,
-    sharing: sharing::Sharing,
-    asked_to_stop: CancellationToken,
-    closing: CancellationToken,
 }
 
 impl Server {
@@ -61,14 +56,19 @@ impl Server {
                 |error| Error::io(format!("cannot use {directory:?} for snapshots"), error);
             std::fs::create_dir_all(directory).map_err(failed)?;
         }
-        let state = Arc::new(State {
-            incarnation: rand::random(),
-            sessions: sessions::Sessions::new(config.clients),
-            tables: Arc::new(tables::Tables::new(config)),
-            sharing: sharing::Sharing::new(endpoint.service_tasks()),
-            asked_to_stop: CancellationToken::new(),
-            closing: CancellationToken::new(),
-        });
+        if config.keep_snapshots == 0 {
+            return Err(Error::invalid("keep_snapshots must be at least 1"));
+        }
+        // The default limit on tables leaves this tenth.
+        let default = || available_memory().map_or(CALL_MEMORY, |bytes| CALL_MEMORY.min(bytes / 10));
+        let call_memory = config.call_memory.unwrap_or_else(default);
+        let start = config.start_snapshot.clone();
+        let state = Arc::new(State::new(config, call_memory, endpoint.service_tasks()));
+        if let Some(start) = start {
+            let snapshots = state.snapshots.clone();
+            let doing = format!("cannot start from the snapshot {:?}", start.name);
+            blocking(move || snapshots.start_from(&start)).await.map_err(|error| error.context(doing))?;
+        }
         let rpc = handlers::router(state.clone()).serve_service(endpoint, address, SERVICE).await?;
         Ok(Self { rpc, state })
     }
@@ -138,25 +138,6 @@ impl Server {
         self.state.closing.cancel();
         self.rpc.shutdown().await
     }
-}
-
-impl State {
-    fn check_incarnation(&self, known: u64) -> Result<()> {
-        if known != self.incarnation {
-            let text = "the KV server has restarted, and lost its tables; connect again, then create or restore them";
-            return Err(Error::new(ErrorKind::PeerLost, text));
-        }
-        Ok(())
-    }
-}
-
-/// Does `work` on `bytes` here if they are few, or else on a thread for blocking. Either way it
-/// runs to its end once this is polled.
-async fn heavy<T: Send + 'static>(
-    bytes: usize,
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    if bytes <= HEAVY_BYTES { work() } else { blocking(work).await }
 }
 
 impl fmt::Debug for Server {

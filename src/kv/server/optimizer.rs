@@ -3,12 +3,12 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use rustc_hash::FxHashMap;
 
-use super::column::Column;
+use super::column::{Column, Rounding};
 use crate::{
-    DType, Element, Error, ErrorKind, Result, TensorSpec,
+    Error, ErrorKind, Result,
     kv::{
         Rule,
-        number::{Number, with_number},
+        number::Number,
     },
 };
 
@@ -32,28 +32,11 @@ impl Distinct {
     }
 }
 
-/// The state that `rule` keeps beside `values`, under PyTorch's names.
-pub(super) fn state(rule: &Rule, values: &TensorSpec) -> Result<Vec<(&'static str, TensorSpec)>> {
-    let each = || {
-        TensorSpec::new(
-            with_number!(values.dtype(), T => <T as Number>::State::DTYPE),
-            values.shape(),
-        )
-    };
-    Ok(match rule {
-        Rule::Adagrad { .. } => vec![("sum", each()?)],
-        Rule::Adam { .. } => {
-            let steps = TensorSpec::new(DType::I64, &values.shape()[..1])?;
-            vec![("exp_avg", each()?), ("exp_avg_sq", each()?), ("step", steps)]
-        }
-        _ => Vec::new(),
-    })
-}
-
-/// Steps each of the rows once. `columns` are the values and then what [`state`] lists.
+/// Steps each of the rows once. `columns` are the values and then the rule's state.
 pub(super) fn step<T: Number>(
     rule: &Rule,
     columns: &mut [(&str, Column)],
+    rounding: &mut Rounding<'_>,
     distinct: &Distinct,
     pushed: &[T],
 ) -> Result<()> {
@@ -71,16 +54,14 @@ pub(super) fn step<T: Number>(
     let ((_, values), state) = columns.split_first_mut().expect("a shard has values");
     let mut state: Vec<&mut [u8]> = state
         .iter_mut()
-        .map(|(_, column)| match column {
-            Column::Private(tensor) => tensor.bytes_mut(),
-            Column::Shared(_) => unreachable!("only values are shared"),
-        })
+        .map(|(_, column)| column.private_bytes().expect("only values are shared"))
         .collect();
     let mut current = vec![T::zeroed(); width];
     for (&row, gradient) in distinct.rows.iter().zip(sums.chunks_exact(width)) {
         let offset = row * width * size_of::<T>();
         values.load(offset, cast_slice_mut(&mut current));
-        let elements = current.iter_mut().zip(gradient.iter().map(|sum| sum.to_f64()));
+        let values_and_dithers = current.iter_mut().zip(rounding.next_update(row));
+        let elements = values_and_dithers.zip(gradient.iter().map(|sum| sum.to_f64()));
         match (rule, &mut state[..]) {
             (&Rule::Sgd { rate }, []) => elements.for_each(|(value, g)| descend(value, rate * g)),
             (&Rule::Adagrad { rate, epsilon }, [squares]) => {
@@ -121,6 +102,6 @@ fn update<S: Number>(slot: &mut S, change: impl FnOnce(f64) -> f64) -> f64 {
     value
 }
 
-fn descend<T: Number>(value: &mut T, by: f64) {
-    update(value, |old| old - by);
+fn descend<T: Number>((value, dither): (&mut T, u16), by: f64) {
+    *value = T::rounded(value.to_f64() - by, dither);
 }

@@ -10,17 +10,17 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::StandardNormal;
 
 use super::{
-    ServerConfig,
-    column::{Column, Lookahead},
-    config::RowFunction,
+    column::{Column, Lookahead, Rounding},
+    config::{RowFunction, ServerConfig},
+    memory,
     optimizer::{self, Distinct},
 };
 use crate::{
-    Error, ErrorKind, Result, Tensor, TensorSpec,
+    Error, ErrorKind, Result, Tensor,
     kv::{
         Init, Rule,
         number::{Number, with_number},
-        protocol::{MAX_BATCH_BYTES, Selection},
+        protocol::{Selection, check_batch},
         spec::Definition,
     },
 };
@@ -30,31 +30,17 @@ pub(crate) struct Shard {
     function: Option<RowFunction>,
     pub(super) rows: Range<usize>,
     /// The values, and then the optimizer's state, each with its name in a snapshot.
-    pub(super) columns: Vec<(&'static str, Column)>,
+    columns: Vec<(&'static str, Column)>,
 }
 
 impl Shard {
-    /// The name and spec of each column of a shard, after checking that there can be one.
-    pub(crate) fn plan(
-        definition: &Definition,
-        rows: &Range<usize>,
-    ) -> Result<Vec<(&'static str, TensorSpec)>> {
-        let whole = definition.check()?;
-        if rows.start > rows.end || rows.end > whole.shape()[0] {
-            return Err(Error::invalid(format!("rows {rows:?} are not in a table of {whole}")));
-        }
-        let values = whole.with_rows(rows.len())?;
-        let state = optimizer::state(&definition.rule, &values)?;
-        Ok([("values", values)].into_iter().chain(state).collect())
-    }
-
     pub(crate) fn new(
         definition: &Definition,
         rows: Range<usize>,
         init: Init,
         config: &ServerConfig,
     ) -> Result<Self> {
-        let plan = Self::plan(definition, &rows)?;
+        let plan = definition.columns(&rows)?;
         init.check(&plan[0].1)?;
         let function = match &definition.rule {
             Rule::Function(name) => {
@@ -68,21 +54,42 @@ impl Shard {
             }
             _ => None,
         };
-        let zeros = |(index, (name, spec))| {
-            Ok((name, Column::zeros(spec, definition.shared && index == 0)?))
+        // A tensor that nothing else holds becomes the table, unless it is a part of a larger one,
+        // all of which it would keep.
+        let (adopted, init) = match init {
+            Init::Tensor(tensor) if !definition.shared && tensor.spans_its_memory() => match tensor.try_into_mut() {
+                Ok(owned) => (Some(owned), Init::Zeros),
+                Err(tensor) => (None, Init::Tensor(tensor)),
+            },
+            init => (None, init),
         };
-        let mut columns = plan.into_iter().enumerate().map(zeros).collect::<Result<Vec<_>>>()?;
-        let values = &mut columns[0].1;
+        let mut shard = Self { rule: definition.rule.clone(), function, rows: rows.clone(), columns: Vec::new() };
+        let is_adopted = adopted.is_some();
+        if let Some(tensor) = adopted {
+            shard.columns.push((plan[0].0, Column::Private(tensor)));
+        }
+        for (name, spec) in plan.into_iter().skip(shard.columns.len()) {
+            let shared = definition.shared && shard.columns.is_empty();
+            shard.columns.push((name, Column::zeros(spec, shared)?));
+        }
+        let fresh = shard.columns.iter_mut().skip(usize::from(is_adopted));
+        memory::claim(fresh.filter_map(|(_, column)| column.private_bytes()).collect())?;
+
+        let values = &mut shard.columns[0].1;
         match init {
             Init::Zeros => {}
-            Init::Tensor(tensor) if definition.shared => values.store(0, tensor.as_bytes()?),
-            Init::Tensor(tensor) => match tensor.try_into_mut() {
-                Ok(owned) => *values = Column::Private(owned),
-                Err(tensor) => values.store(0, tensor.as_bytes()?),
-            },
-            init => with_number!(definition.dtype, T => fill::<T>(values, rows.clone(), &init)),
+            Init::Tensor(tensor) => values.store(0, tensor.as_bytes()?),
+            init => with_number!(definition.dtype, T => fill::<T>(values, rows, &init)),
         }
-        Ok(Self { rule: definition.rule.clone(), function, rows, columns })
+        Ok(shard)
+    }
+
+    pub(super) fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|(known, _)| *known == name).map(|(_, column)| column)
+    }
+
+    pub(super) fn column_mut(&mut self, name: &str) -> Option<&mut Column> {
+        self.columns.iter_mut().find(|(known, _)| *known == name).map(|(_, column)| column)
     }
 
     pub(super) fn values(&self) -> &Column {
@@ -112,7 +119,11 @@ impl Shard {
             return Ok(());
         }
         let (dtype, bytes, width) = (pushed.dtype(), pushed.as_bytes()?, pushed.spec().row_bytes());
-        match (&self.rule, &mut self.columns[0].1, &self.function) {
+        let (columns, mut rounding) = Rounding::split_from(&mut self.columns, self.rows.start);
+        match (&self.rule, &mut columns[0].1, &self.function) {
+            (Rule::Add, values, _) if rounding.is_needed() => {
+                with_number!(dtype, T => add_halves::<T>(values, &mut rounding, rows, pushed.as_slice()?));
+            }
             (Rule::Assign, values, _) => values.scatter(rows, bytes),
             (Rule::Add, Column::Private(values), _) => {
                 with_number!(dtype, T => add::<T>(values.as_mut_slice()?, rows, pushed.as_slice()?, width / dtype.size()));
@@ -134,7 +145,7 @@ impl Shard {
                 values.scatter(distinct.rows.into_iter(), staged.bytes());
             }
             (rule, ..) => {
-                with_number!(dtype, T => optimizer::step::<T>(rule, &mut self.columns, &Distinct::of(rows), pushed.as_slice()?))?;
+                with_number!(dtype, T => optimizer::step::<T>(rule, columns, &mut rounding, &Distinct::of(rows), pushed.as_slice()?))?;
             }
         }
         Ok(())
@@ -158,25 +169,21 @@ impl Shard {
     }
 }
 
-impl Selection {
-    pub(crate) fn len(&self) -> usize {
-        match self {
-            Self::Ids(ids) => ids.len(),
-            Self::Range(rows) => rows.len(),
-        }
+impl Drop for Shard {
+    fn drop(&mut self) {
+        memory::free(self.columns.drain(..).map(|(_, column)| column).collect());
     }
 }
 
-/// Checks that `count` rows of a table of `spec` may go to or from one server at once.
-pub(in crate::kv) fn check_batch(spec: &TensorSpec, count: usize) -> Result<()> {
-    let bytes = count.saturating_mul(spec.row_bytes());
-    if bytes > MAX_BATCH_BYTES && count > 1 {
-        let text = format!(
-            "{count} rows are {bytes} bytes, over the {MAX_BATCH_BYTES} of one batch; split it"
-        );
-        return Err(Error::new(ErrorKind::TooLarge, text));
+/// Adds to a table of half precision, rounding so that small additions are not lost.
+fn add_halves<T: Number>(values: &mut Column, rounding: &mut Rounding<'_>, rows: impl Iterator<Item = usize>, pushed: &[T]) {
+    let row_bytes = values.spec().row_bytes();
+    for (row, update) in rows.zip(pushed.chunks_exact(row_bytes / size_of::<T>())) {
+        let updates = update.iter().zip(rounding.next_update(row));
+        for (offset, (new, dither)) in (row * row_bytes..).step_by(size_of::<T>()).zip(updates) {
+            values.update_half(offset, |old: T| T::rounded(old.to_f64() + new.to_f64(), dither));
+        }
     }
-    Ok(())
 }
 
 fn add<T: Number>(

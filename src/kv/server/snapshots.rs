@@ -1,273 +1,311 @@
 //! A server's part of saving and restoring. Everything here blocks.
-//!
-//! Each save writes a new directory, and the manifest that names it replaces the old one last and
-//! atomically. So a save that fails at any point leaves the last snapshot whole.
 
 use std::{
-    fs, io,
-    io::Write,
     ops::Range,
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, Mutex},
+    time::SystemTime,
 };
 
 use super::{
+    column::Column,
+    config::StartSnapshot,
     shard::Shard,
     tables::{Entry, Tables},
 };
 use crate::{
     Error, ErrorKind, Result,
     kv::{
-        Init,
-        manifest::{FORMAT, Manifest, SavedTable, file_name},
-        protocol::Stage,
+        Init, SnapshotDirectory,
+        protocol::{Stage, TableRef},
+        snapshot::{BLOCK_BYTES, Folder, Format, Manifest, Parent, ShardWriter, file_name, read_shard},
     },
-    safetensors::{Header, Metadata, Reader, Staged, Writer, sync_directory},
     sync::lock,
+    text::list,
 };
 
-const MANIFEST: &str = "manifest.json";
+/// A server's snapshots.
+pub(super) struct Snapshots {
+    tables: Arc<Tables>,
+    /// Held while a manifest is replaced or a version deleted, so that saves which overlap do not
+    /// undo each other.
+    changing: Mutex<()>,
+}
 
-/// Columns are copied through a buffer of this size, a multiple of every element's.
-const BLOCK_BYTES: usize = 4 << 20;
+/// Shards that are built and checked, and not yet served.
+pub(super) struct Loaded {
+    name: String,
+    versions: Vec<Parent>,
+    entries: Vec<Arc<Entry>>,
+}
 
-/// Makes saves that overlap commit one at a time.
-static COMMITTING: Mutex<()> = Mutex::new(());
-
-/// The directory of one snapshot.
-pub(super) struct Snapshot(PathBuf);
-
-impl Snapshot {
-    pub(super) fn named(tables: &Tables, name: &str) -> Result<Self> {
-        let root = tables.config.snapshots.as_ref();
-        let root = root.ok_or_else(|| {
-            Error::new(
-                ErrorKind::Refused,
-                "the server has no snapshot directory; start it with one",
-            )
-        })?;
-        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        if !plain || name.starts_with('.') || !(1..=128).contains(&name.len()) {
-            return Err(Error::invalid(format!(
-                "{name:?} cannot name a snapshot: use 1 to 128 letters, digits, '.', '_' or '-', and no '.' first"
-            )));
-        }
-        Ok(Self(root.join(name)))
+/// Saving.
+impl Snapshots {
+    pub(super) fn new(tables: Arc<Tables>) -> Self {
+        Self { tables, changing: Mutex::new(()) }
     }
 
     /// Does one stage of a save, and returns the version.
-    pub(super) fn save(&self, tables: &Tables, stage: Stage) -> Result<u64> {
+    pub(super) fn do_stage(&self, name: &str, stage: Stage) -> Result<u64> {
+        let folder = self.folder(name)?;
         match stage {
-            Stage::Begin => self.begin(),
-            Stage::Write { version, tables: wanted } => {
-                self.make_directory(version)?;
-                for (index, table) in wanted {
-                    self.write(version, index, &*tables.get(&table)?)?;
+            Stage::Begin => {
+                let _turn = lock(&self.changing);
+                folder.begin()
+            }
+            Stage::Write { version, tables } => self.write(name, version, Format::FIRST, &tables).map(|_| version),
+            Stage::Commit(manifest) => self.commit(name, manifest).map(|manifest| manifest.version),
+            Stage::Prune(version) => self.prune(name, version, None).map(|_| version),
+            Stage::Discard(version) => {
+                // The empty directory keeps the number from being used again, which would let the
+                // stragglers of this save spoil the next.
+                let _turn = lock(&self.changing);
+                if lock(&self.tables.history).forget(name, version) && folder.manifest_of(version).is_err() {
+                    folder.remove_shards(version)?;
                 }
                 Ok(version)
             }
-            Stage::Commit(manifest) => self.commit(tables, &manifest).map(|()| manifest.version),
-            Stage::Prune(version) => self.remove(|other| other < version).map(|()| version),
-            Stage::Discard(version) => {
-                // The empty directory keeps the number from being used again, which would let
-                // the stragglers of this save spoil the next.
-                let _turn = lock(&COMMITTING);
-                self.remove(|other| other == version)?;
-                self.make_directory(version).map(|()| version)
-            }
         }
     }
 
-    pub(super) fn manifest(&self) -> Result<Manifest> {
-        let path = self.0.join(MANIFEST);
-        let bytes = fs::read(&path).map_err(cannot("read", &path))?;
-        crate::text::decode(&bytes)
-            .and_then(|json| Manifest::parse(&json))
-            .map_err(|error| error.context(format!("{path:?}")))
+    /// Writes this server's shard of each table, by its index in the manifest. Returns the checksums.
+    pub(super) fn write(
+        &self,
+        name: &str,
+        version: u64,
+        format: Format,
+        tables: &[(usize, TableRef)],
+    ) -> Result<Vec<u32>> {
+        let folder = self.folder(name)?;
+        // Noted first, so that a table which is replaced from now on takes this version with it.
+        self.tables.note_save(name, version);
+        let mut files = Vec::new();
+        for (index, table) in tables {
+            let entry = self.tables.get(table)?;
+            let path = folder.path(&file_name(version, *index, &entry.info.rows));
+            // Server 0 picks the number from its own disk, which may have been replaced.
+            if path.is_file() {
+                lock(&self.tables.history).forget(name, version);
+                let text = format!("{path:?} is from an earlier save, which server 0 does not have");
+                return Err(Error::new(ErrorKind::AlreadyExists, text));
+            }
+            files.push((entry, path));
+        }
+        folder.make_directory(version)?;
+        files.iter().map(|(entry, path)| write_shard(entry, path, format)).collect()
+    }
+
+    /// Completes `manifest` and makes it the newest, at server 0.
+    pub(super) fn commit(&self, name: &str, mut manifest: Manifest) -> Result<Manifest> {
+        let folder = self.folder(name)?;
+        manifest.check_tables()?;
+        let _turn = lock(&self.changing);
+        if let Some(old) = folder.committed() {
+            self.check_may_replace(&old, &manifest)?;
+        }
+        manifest.saved_at = SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs());
+        manifest.parents = lock(&self.tables.history).parents(name, manifest.version);
+        manifest.checksum = (manifest.format != Format::FIRST).then(|| manifest.fingerprint());
+        folder.publish(&manifest)?;
+        lock(&self.tables.history).note_committed(name, manifest.version, Some(manifest.fingerprint()));
+        Ok(manifest)
+    }
+
+    /// Records a version that server 0 has committed, and then does as [`prune`](Self::prune).
+    pub(super) fn finish(&self, name: &str, manifest: &Manifest) -> Result<Vec<u64>> {
+        manifest.check()?;
+        let turn = lock(&self.changing);
+        self.folder(name)?.publish(manifest)?;
+        drop(turn);
+        self.prune(name, manifest.version, Some(manifest.fingerprint()))
+    }
+
+    /// Deletes the versions that the tables came from, but for the last few. Returns the others
+    /// that are older than `version`, which has just been committed.
+    fn prune(&self, name: &str, version: u64, fingerprint: Option<u32>) -> Result<Vec<u64>> {
+        let folder = self.folder(name)?;
+        let _turn = lock(&self.changing);
+        lock(&self.tables.history).note_committed(name, version, fingerprint);
+        let expired = lock(&self.tables.history).expired(name, self.tables.config.keep_snapshots);
+        for old in expired {
+            // Someone may have put another version under that number since.
+            let is_same = !folder.has_manifest(old.version)
+                || folder.manifest_of(old.version).is_ok_and(|found| {
+                    old.fingerprint.is_none_or(|known| known == found.fingerprint())
+                });
+            if is_same {
+                folder.delete(old.version)?;
+            }
+            lock(&self.tables.history).forget(name, old.version);
+        }
+        let mut unrelated = Vec::new();
+        for &other in folder.versions()?.range(..version) {
+            if lock(&self.tables.history).contains(name, other) {
+                continue;
+            }
+            if folder.has_files(other) {
+                unrelated.push(other);
+            } else {
+                folder.remove_if_empty(other);
+            }
+        }
+        if !unrelated.is_empty() {
+            let versions = list(&unrelated);
+            tracing::warn!(name, versions, "kept versions of a snapshot that the tables did not come from");
+        }
+        Ok(unrelated)
+    }
+
+    fn check_may_replace(&self, old: &Manifest, new: &Manifest) -> Result<()> {
+        if old.version >= new.version {
+            return Err(Error::new(ErrorKind::AlreadyExists, "a later save of this name finished first"));
+        }
+        // Servers that restarted empty must not hide the version that would refill them.
+        let is_kept = |name: &str| new.tables.iter().any(|table| table.definition.name == name);
+        let mut names = old.tables.iter().map(|table| &table.definition.name);
+        match names.find(|name| !is_kept(name) && !self.tables.was_deleted(name)) {
+            Some(name) => Err(Error::new(
+                ErrorKind::AlreadyExists,
+                format!("the snapshot holds table {name:?}, which this save lacks; restore it first, or save under another name"),
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Restoring, listing and deleting.
+impl Snapshots {
+    pub(super) fn manifest(&self, name: &str, version: Option<u64>) -> Result<Manifest> {
+        self.folder(name)?.manifest(version)
     }
 
     /// Builds this server's shard of each table, from whichever files hold its `rows`.
-    pub(super) fn load(
-        &self,
-        tables: &Tables,
-        manifest: &Manifest,
-        rows: Vec<Range<usize>>,
-    ) -> Result<Vec<Arc<Entry>>> {
+    pub(super) fn load(&self, name: &str, mut manifest: Manifest, rows: Vec<Range<usize>>) -> Result<Loaded> {
+        let folder = self.folder(name)?;
+        // A client of the first release passes a manifest on without the fields that it lacks.
+        if manifest.format != Format::FIRST && manifest.checksum.is_none() {
+            manifest = folder.manifest_of(manifest.version)?;
+        }
         manifest.check()?;
-        let load = |(index, (saved, rows)): (usize, (&SavedTable, _))| {
-            tables.build(saved.definition.clone(), rows, Init::Zeros, |shard| {
-                let (from, to) = (shard.rows.start, shard.rows.end);
-                let needed = saved
-                    .shards
-                    .iter()
-                    .filter(|part| part.rows.start.max(from) < part.rows.end.min(to));
-                needed.map(|part| &part.rows).try_for_each(|rows| {
-                    let path = self.0.join(file_name(manifest.version, index, rows));
-                    read(&Reader::open(&path)?, rows, shard)
-                        .map_err(|error| error.context(format!("{path:?}")))
-                })
-            })
-        };
-        manifest.tables.iter().zip(rows).enumerate().map(load).collect()
-    }
-
-    fn begin(&self) -> Result<u64> {
-        let _turn = lock(&COMMITTING);
-        let version = self
-            .versions()?
-            .into_iter()
-            .chain(self.committed())
-            .max()
-            .unwrap_or(0)
-            .saturating_add(1);
-        self.make_directory(version).map(|()| version)
-    }
-
-    fn make_directory(&self, version: u64) -> Result<()> {
-        let path = self.0.join(version.to_string());
-        fs::create_dir_all(&path)
-            .and_then(|()| path.ancestors().skip(1).take(2).try_for_each(sync_directory))
-            .map_err(cannot("create", &path))
-    }
-
-    fn write(&self, version: u64, index: usize, entry: &Entry) -> Result<()> {
-        let shut = entry.gate.blocking_write();
-        let (shard, rows) = (entry.shard.blocking_read(), &entry.info.rows);
-        let metadata = [
-            ("tensorduct.format", FORMAT.to_string()),
-            ("tensorduct.table", entry.info.definition.name.clone()),
-            ("tensorduct.first_row", rows.start.to_string()),
-        ];
-        let metadata: Metadata =
-            metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-        // Widest first, so that each is aligned in the file.
-        let mut columns: Vec<_> = shard.columns.iter().collect();
-        columns.sort_by_key(|(_, column)| std::cmp::Reverse(column.spec().dtype().size()));
-        let header = Header::new(
-            columns.iter().map(|(name, column)| (*name, column.spec().clone())),
-            &metadata,
-        )?;
-        let mut writer = Writer::create(self.0.join(file_name(version, index, rows)), &header)?;
-        for (_, column) in columns {
-            in_blocks(column.spec().byte_len(), |offset, block| {
-                column.load(offset, block);
-                writer.append(block)
-            })?;
+        folder.check_lists_all(&manifest)?;
+        if rows.len() != manifest.tables.len() {
+            return Err(Error::invalid("the restore does not give rows for each table"));
         }
-        // Pushes need not wait for the disk.
-        drop((shard, shut));
-        writer.commit()
+        let fingerprint = manifest.fingerprint();
+        let mut entries = Vec::new();
+        for (index, (table, rows)) in manifest.tables.iter().zip(rows).enumerate() {
+            let fill = |shard: &mut Shard| fill_shard(shard, &folder, &manifest, index);
+            let built = self.tables.build(table.definition.clone(), rows, Init::Zeros, fill);
+            let entry = built.map_err(|error| self.explain_no_room(error, &manifest))?;
+            *lock(&entry.origin) = Some(fingerprint);
+            entries.push(entry);
+        }
+        // The manifest that came may lack fields, and then its fingerprint is not the file's.
+        let on_disk = folder.manifest_of(manifest.version).ok();
+        let fingerprint = on_disk.as_ref().map(Manifest::fingerprint);
+        let mut versions = on_disk.map_or(manifest.parents, |on_disk| on_disk.parents);
+        versions.push(Parent { version: manifest.version, fingerprint });
+        Ok(Loaded { name: name.to_owned(), versions, entries })
     }
 
-    fn commit(&self, tables: &Tables, manifest: &Manifest) -> Result<()> {
-        manifest.check()?;
-        let _turn = lock(&COMMITTING);
-        if self.committed().is_some_and(|newer| newer > manifest.version) {
-            return Err(Error::new(
-                ErrorKind::AlreadyExists,
-                "a later save of this name finished first",
-            ));
-        }
-        // Servers that restarted empty must not replace the snapshot that would refill them.
-        let mut old = self
-            .manifest()
-            .into_iter()
-            .flat_map(|old| old.tables)
-            .map(|table| table.definition.name);
-        let kept = |name: &str| manifest.tables.iter().any(|table| table.definition.name == name);
-        if let Some(name) = old.find(|name| !kept(name) && !tables.was_deleted(name)) {
-            let text = format!(
-                "the snapshot holds table {name:?}, which this save lacks; restore it first, or save under another name"
-            );
-            return Err(Error::new(ErrorKind::AlreadyExists, text));
-        }
-        let path = self.0.join(MANIFEST);
-        let write = || {
-            let mut staged = Staged::create(&path)?;
-            staged.file.write_all(&serde_json::to_vec_pretty(manifest)?)?;
-            staged.persist(&path)
-        };
-        write().map_err(cannot("write", &path))
+    /// Serves what was loaded, in place of any tables of the same names. It does not block.
+    pub(super) fn install(&self, Loaded { name, versions, entries }: Loaded) {
+        self.tables.install_restored(&name, versions, entries);
     }
 
-    /// Never removes the version that the manifest here names.
-    fn remove(&self, unwanted: impl Fn(u64) -> bool) -> Result<()> {
-        let keep = self.committed();
-        for version in self
-            .versions()?
-            .into_iter()
-            .filter(|&version| unwanted(version) && Some(version) != keep)
-        {
-            let path = self.0.join(version.to_string());
-            remove_version(&path).map_err(cannot("remove", &path))?;
+    /// Restores this server's own part, before it serves anyone.
+    pub(super) fn start_from(&self, start: &StartSnapshot) -> Result<()> {
+        let manifest = self.manifest(&start.name, start.version)?;
+        let servers = start.servers.map_or(manifest.servers, |servers| servers as usize);
+        let id = start.server_id.or((servers == 1).then_some(0)).ok_or_else(|| {
+            Error::invalid(format!("it is split over {servers} servers; say which this is with StartSnapshot::server_id"))
+        })?;
+        if id as usize >= servers || servers > 1 << 16 {
+            return Err(Error::invalid(format!("there is no server {id} among {servers}")));
         }
+        let rows = manifest.place(servers)?.swap_remove(id as usize);
+        self.install(self.load(&start.name, manifest, rows)?);
         Ok(())
     }
 
-    fn committed(&self) -> Option<u64> {
-        self.manifest().ok().map(|manifest| manifest.version)
+    pub(super) fn directory(&self) -> Result<SnapshotDirectory> {
+        SnapshotDirectory::open(self.root()?)
     }
 
-    fn versions(&self) -> Result<Vec<u64>> {
-        match fs::read_dir(&self.0) {
-            Ok(entries) => Ok(entries
-                .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-                .collect()),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-            Err(error) => Err(cannot("list", &self.0)(error)),
+    pub(super) fn delete(&self, name: &str, version: u64) -> Result<()> {
+        let _turn = lock(&self.changing);
+        lock(&self.tables.history).forget(name, version);
+        self.directory()?.delete(name, version)
+    }
+
+    /// Adds to an error for lack of memory that the live tables are in the way, if they are.
+    fn explain_no_room(&self, error: Error, manifest: &Manifest) -> Error {
+        let names = manifest.tables.iter().map(|table| &table.definition.name);
+        let live = list(names.filter(|name| self.tables.has(name)).map(|name| format!("{name:?}")));
+        if live.is_empty() || !matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::OutOfMemory) {
+            return error;
         }
+        error.note(&format!(
+            "a restore keeps the live tables until all is loaded, so verify the snapshot, delete {live} and restore again, or raise the memory limit"
+        ))
+    }
+
+    fn folder(&self, name: &str) -> Result<Folder> {
+        Folder::new(self.root()?, name)
+    }
+
+    fn root(&self) -> Result<&Path> {
+        let none = || Error::new(ErrorKind::Refused, "the server has no snapshot directory; start it with one");
+        self.tables.config.snapshots.as_deref().ok_or_else(none)
     }
 }
 
-/// Leaves alone whatever a save did not write.
-fn remove_version(directory: &Path) -> io::Result<()> {
-    use io::ErrorKind::{DirectoryNotEmpty, NotADirectory, NotFound};
-    // Servers that share the directory all remove it.
-    let lenient = |result: io::Result<()>| match result {
-        Err(error) if matches!(error.kind(), NotFound | NotADirectory | DirectoryNotEmpty) => {
-            Ok(())
+/// Returns the file's checksum.
+fn write_shard(entry: &Entry, path: &Path, format: Format) -> Result<u32> {
+    let mut writer = ShardWriter::create(path, format, &entry.info.definition, &entry.info.rows)?;
+    let shut = entry.gate.blocking_write();
+    let shard = entry.shard.blocking_read();
+    for name in writer.columns() {
+        match shard.column(name).expect("a shard has the columns of its definition") {
+            Column::Private(tensor) => tensor.bytes().chunks(BLOCK_BYTES).try_for_each(|block| writer.append(block))?,
+            // Another process may be writing it, so the bytes that are summed must be a copy.
+            Column::Shared(tensor) => {
+                let len = tensor.spec().byte_len();
+                let mut buffer = vec![0; BLOCK_BYTES];
+                for offset in (0..len).step_by(BLOCK_BYTES) {
+                    let block = &mut buffer[..BLOCK_BYTES.min(len - offset)];
+                    tensor.load(offset, block);
+                    writer.append(block)?;
+                }
+            }
         }
-        result => result,
-    };
-    let ours = |name: &str| {
-        name.starts_with(Staged::PREFIX)
-            || name.starts_with("table") && name.contains("-rows") && name.ends_with(".safetensors")
-    };
-    lenient(fs::read_dir(directory).and_then(|entries| {
-        let mut files = entries
-            .flatten()
-            .filter(|entry| entry.file_name().to_str().is_some_and(ours) && entry.path().is_file());
-        files.try_for_each(|file| lenient(fs::remove_file(file.path())))
-    }))?;
-    lenient(fs::remove_dir(directory))
+    }
+    // Pushes need not wait for the disk.
+    drop((shard, shut));
+    writer.commit()
 }
 
-/// Copies the rows that `file`, which holds `rows`, has in common with `shard`.
-fn read(file: &Reader, rows: &Range<usize>, shard: &mut Shard) -> Result<()> {
-    let (common, first) =
-        (rows.start.max(shard.rows.start)..rows.end.min(shard.rows.end), shard.rows.start);
-    for (name, column) in &mut shard.columns {
-        let (expected, width) = (column.spec().with_rows(rows.len())?, column.spec().row_bytes());
-        let entry = file.header().get(name).filter(|entry| *entry.spec() == expected);
-        let entry = entry
-            .ok_or_else(|| Error::invalid(format!("it has no tensor {name:?} of {expected}")))?;
-        let start = entry.range().start + ((common.start - rows.start) * width) as u64;
-        in_blocks(common.len() * width, |offset, block| {
-            file.read_at(start + offset as u64, block)?;
-            column.store((common.start - first) * width + offset, block);
-            Ok(())
+/// Copies the rows of `shard` out of the files of the manifest's table at `index`.
+fn fill_shard(shard: &mut Shard, folder: &Folder, manifest: &Manifest, index: usize) -> Result<()> {
+    let table = &manifest.tables[index];
+    let ours = shard.rows.clone();
+    for saved in &table.shards {
+        let common = saved.rows.start.max(ours.start)..saved.rows.end.min(ours.end);
+        if common.is_empty() {
+            continue;
+        }
+        let path = folder.path(&file_name(manifest.version, index, &saved.rows));
+        read_shard(&path, manifest.format, &table.definition, saved, |name, offset, block| {
+            let column = shard.column_mut(name).expect("the file's columns were checked");
+            // Positions are bytes of this column of the whole table.
+            let width = column.spec().row_bytes();
+            let block_start = saved.rows.start * width + offset;
+            let start = block_start.max(common.start * width);
+            let end = (block_start + block.len()).min(common.end * width);
+            if start < end {
+                column.store(start - ours.start * width, &block[start - block_start..end - block_start]);
+            }
         })?;
     }
     Ok(())
-}
-
-fn in_blocks(len: usize, mut copy: impl FnMut(usize, &mut [u8]) -> Result<()>) -> Result<()> {
-    let mut block = vec![0; len.min(BLOCK_BYTES)];
-    (0..len)
-        .step_by(BLOCK_BYTES)
-        .try_for_each(|offset| copy(offset, &mut block[..(len - offset).min(BLOCK_BYTES)]))
-}
-
-fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |error| Error::io(format!("cannot {verb} {path:?}"), error)
 }

@@ -11,16 +11,27 @@ use std::{
 
 use tokio::sync::RwLock;
 
-use super::{ServerConfig, heavy, shard::Shard};
+use super::{
+    config::ServerConfig,
+    heavy::{cost, heavy},
+    history::{Generations, History},
+    shard::Shard,
+};
 use crate::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Result, Tensor, TensorSpec,
+    budget::{Budget, Share},
     kv::{
         Init,
-        protocol::{Create, Delete, ShardInfo, TableRef},
+        number::is_finite,
+        protocol::{Create, Delete, Push, ShardInfo, TableRef},
+        snapshot::Parent,
         spec::Definition,
     },
     sync::lock,
 };
+
+/// An optimizer's step takes about as long as copying its gradient this many times.
+const OPTIMIZER_COST: usize = 8;
 
 /// What a table costs beyond its rows, so that empty ones are bounded too.
 const OVERHEAD: u64 = 1024;
@@ -32,26 +43,57 @@ pub(super) struct Tables {
     pub(super) building: tokio::sync::Mutex<()>,
     /// The names of the latest tables that were deleted, which a save may therefore leave out.
     deleted: Mutex<VecDeque<String>>,
-    used: Arc<AtomicU64>,
-    limit: u64,
+    /// It is taken while `entries` is held, never before.
+    pub(super) history: Mutex<History>,
+    memory: Arc<Budget>,
 }
 
 pub(super) struct Entry {
     pub(super) info: ShardInfo,
+    /// The whole table's.
+    pub(super) spec: TensorSpec,
     pub(super) shard: Arc<RwLock<Shard>>,
     /// A save shuts this. Pushes wait here, since one that waited for `shard` would block pulls.
     pub(super) gate: RwLock<()>,
-    pub(super) complete: AtomicBool,
-    _memory: Reservation,
+    /// These three are the fields of [`ShardInfo`] that change.
+    complete: AtomicBool,
+    non_finite: AtomicU64,
+    pub(super) origin: Mutex<Option<u32>>,
+    _memory: Share,
 }
 
 impl Entry {
     pub(super) fn describe(&self) -> ShardInfo {
-        ShardInfo { complete: self.complete.load(Relaxed), ..self.info.clone() }
+        ShardInfo {
+            complete: self.complete.load(Relaxed),
+            non_finite: self.non_finite.load(Relaxed),
+            origin: *lock(&self.origin),
+            ..self.info.clone()
+        }
+    }
+
+    pub(super) fn cost_of(&self, push: &Push) -> usize {
+        let factor = if self.info.definition.rule.is_optimizer() { OPTIMIZER_COST } else { 1 };
+        cost(push.ids.len(), push.rows.byte_len().saturating_mul(factor))
+    }
+
+    /// Counts and logs pushed `rows` that hold a NaN or an infinity, and refuses them if it should.
+    pub(super) fn check_finite(&self, rows: &Tensor) -> Result<()> {
+        let Definition { name, rule, refuse_non_finite: refuses, .. } = &self.info.definition;
+        if !(rule.is_optimizer() || *refuses) || is_finite(rows) {
+            return Ok(());
+        }
+        let count = self.non_finite.fetch_add(1, Relaxed) + 1;
+        // A run that has diverged pushes nothing else, and must not flood the log.
+        if count.is_power_of_two() {
+            tracing::warn!(table = name, count, refused = refuses, "a push holds a NaN or an infinity");
+        }
+        if *refuses {
+            return Err(Error::invalid(format!("table {name:?} refuses a push that holds a NaN or an infinity")));
+        }
+        Ok(())
     }
 }
-
-struct Reservation(Arc<AtomicU64>, u64);
 
 impl Tables {
     pub(super) fn new(config: ServerConfig) -> Self {
@@ -62,8 +104,8 @@ impl Tables {
             entries: Mutex::default(),
             building: tokio::sync::Mutex::new(()),
             deleted: Mutex::default(),
-            used: Arc::default(),
-            limit,
+            history: Mutex::default(),
+            memory: Budget::new(limit),
         }
     }
 
@@ -82,11 +124,12 @@ impl Tables {
                 entry.complete.fetch_or(init.is_none(), Relaxed);
                 return Ok((entry, false));
             }
-            let show = |Definition { dtype, shape, rule, shared, .. }: &Definition,
+            let show = |Definition { dtype, shape, rule, shared, refuse_non_finite, .. }: &Definition,
                         rows: &Range<usize>| {
                 format!(
-                    "{dtype}{shape:?}{}, {rule:?}, rows {rows:?} here",
-                    if *shared { ", shared" } else { "" }
+                    "{dtype}{shape:?}{}{}, {rule:?}, rows {rows:?} here",
+                    if *shared { ", shared" } else { "" },
+                    if *refuse_non_finite { ", refusing NaN" } else { "" }
                 )
             };
             let (had, asked) = (show(&old.definition, &old.rows), show(&definition, &rows));
@@ -102,11 +145,9 @@ impl Tables {
         };
         let init = init.or(rows.is_empty().then_some(Init::Zeros)).ok_or_else(lost)?;
         let this = self.clone();
-        let plan = Shard::plan(&definition, &rows)?;
-        let bytes =
-            plan.iter().fold(0, |sum: usize, (_, spec)| sum.saturating_add(spec.byte_len()));
+        let bytes = size_of_shard(&definition, &rows)?;
         let entry = heavy(bytes, move || this.build(definition, rows, init, |_| Ok(()))).await?;
-        self.insert([entry.clone()]);
+        lock(&self.entries).insert(entry.info.definition.name.clone(), entry.clone());
         Ok((entry, true))
     }
 
@@ -118,39 +159,62 @@ impl Tables {
         init: Init,
         load: impl FnOnce(&mut Shard) -> Result<()>,
     ) -> Result<Arc<Entry>> {
-        let plan = Shard::plan(&definition, &rows)?;
-        let bytes =
-            plan.iter().fold(OVERHEAD, |sum, (_, spec)| sum.saturating_add(spec.byte_len() as u64));
-        let add = |used: u64| used.checked_add(bytes).filter(|&total| total <= self.limit);
-        if let Err(used) = self.used.fetch_update(Relaxed, Relaxed, add) {
-            let (name, limit) = (&definition.name, self.limit);
-            let text = format!(
-                "table {name:?} needs {bytes} bytes here, and {used} of the memory limit of {limit} are in use"
-            );
-            return Err(Error::new(ErrorKind::TooLarge, text));
-        }
-        let memory = Reservation(self.used.clone(), bytes);
-        let mut shard = Shard::new(&definition, rows.clone(), init, &self.config)?;
+        let name = &definition.name;
+        let bytes = OVERHEAD.saturating_add(size_of_shard(&definition, &rows)? as u64);
+        let memory = self.memory.try_take(bytes).map_err(|used| {
+            let limit = self.memory.limit();
+            let text = format!("table {name:?} needs {bytes} bytes here, and {used} of the memory limit of {limit} are in use");
+            Error::new(ErrorKind::TooLarge, text)
+        })?;
+        let mut shard = Shard::new(&definition, rows.clone(), init, &self.config).map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory => error.context(format!("table {name:?}")),
+            _ => error,
+        })?;
         load(&mut shard)?;
-        let info = ShardInfo { definition, rows, generation: rand::random(), complete: false };
+        let spec = definition.check()?;
+        let generation = rand::random();
         Ok(Arc::new(Entry {
-            info,
+            info: ShardInfo { definition, rows, generation, complete: false, non_finite: 0, origin: None },
+            spec,
+            shard: Arc::new(RwLock::new(shard)),
             gate: RwLock::new(()),
             complete: AtomicBool::new(false),
-            shard: Arc::new(RwLock::new(shard)),
+            non_finite: AtomicU64::new(0),
+            origin: Mutex::new(None),
             _memory: memory,
         }))
     }
 
-    /// Serves `entries`, in place of any of the same names.
-    pub(super) fn insert(&self, entries: impl IntoIterator<Item = Arc<Entry>>) {
-        let mut all = lock(&self.entries);
-        let old: Vec<_> = entries
-            .into_iter()
-            .filter_map(|entry| all.insert(entry.info.definition.name.clone(), entry))
-            .collect();
-        drop(all);
-        drop(old);
+    /// Serves `restored`, in place of any of the same names. They came from `versions` of `snapshot`.
+    pub(super) fn install_restored(&self, snapshot: &str, versions: Vec<Parent>, restored: Vec<Arc<Entry>>) {
+        let generations = restored.iter().map(|entry| entry.info.generation).collect();
+        let mut replaced = Vec::new();
+        let mut entries = lock(&self.entries);
+        let mut history = lock(&self.history);
+        for entry in restored {
+            entry.complete.store(true, Relaxed);
+            replaced.extend(entries.insert(entry.info.definition.name.clone(), entry));
+        }
+        for old in &replaced {
+            history.note_replaced(old.info.generation);
+        }
+        history.note_restored(snapshot, versions, &generations);
+        drop((history, entries));
+    }
+
+    /// The tables are about to be written as `version` of `snapshot`.
+    pub(super) fn note_save(&self, snapshot: &str, version: u64) {
+        let entries = lock(&self.entries);
+        let generations: Generations = entries.values().map(|entry| entry.info.generation).collect();
+        lock(&self.history).note_written(snapshot, version, generations);
+        // A server that restarts may restore this version alone, and still be in step.
+        for entry in entries.values() {
+            *lock(&entry.origin) = None;
+        }
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        lock(&self.entries).contains_key(name)
     }
 
     pub(super) fn get(&self, TableRef { name, generation }: &TableRef) -> Result<Arc<Entry>> {
@@ -178,6 +242,9 @@ impl Tables {
                 && !(unless_complete && entry.complete.load(Relaxed))
         });
         let old = same.then(|| entries.remove(&table.name));
+        if same {
+            lock(&self.history).note_deleted(table.generation);
+        }
         drop(entries);
         if old.is_some() && !unless_complete {
             let mut deleted = lock(&self.deleted);
@@ -191,8 +258,7 @@ impl Tables {
     }
 }
 
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
-    }
+fn size_of_shard(definition: &Definition, rows: &Range<usize>) -> Result<usize> {
+    let columns = definition.columns(rows)?;
+    Ok(columns.iter().map(|(_, spec)| spec.byte_len()).fold(0, usize::saturating_add))
 }

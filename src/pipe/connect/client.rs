@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::sleep;
 
 use super::hello::{self, NO_TOKEN, Token};
 use crate::{
@@ -12,13 +11,13 @@ use crate::{
         driver::{MAX_STRIPES, PrimaryDriver, run_lane},
         session::{Peer, Session},
     },
+    retry::Retry,
     transport::Connection,
     wire::Hello,
 };
 
 /// The first and the longest pause before a lane tries again.
-const FIRST_LANE_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_LANE_PAUSE: Duration = Duration::from_secs(60);
+const LANE_RETRY: Retry = Retry::new(Duration::from_secs(1), Duration::from_secs(60));
 
 /// What a connection is for.
 #[derive(Clone, Copy)]
@@ -71,19 +70,18 @@ async fn keep_lane(
         greet_server(&context, &mut conn, Role::Lane(session.peer.identity(), token)).await?;
         Ok::<_, Error>(conn)
     };
-    let mut pause = FIRST_LANE_PAUSE;
+    let mut retry = LANE_RETRY;
     while let Some(joined) = session.while_open(join()).await {
         match joined {
             Ok(conn) => {
                 let id = session.with(|state| state.add_lane());
                 let id = id.expect("the setting is within the limit");
                 run_lane(context.clone(), session.clone(), id, conn).await;
-                pause = FIRST_LANE_PAUSE;
+                retry = LANE_RETRY;
             }
             Err(error) => tracing::info!(%address, %error, "a lane cannot join"),
         }
-        session.while_open(sleep(pause)).await;
-        pause = (pause * 2).min(LONGEST_LANE_PAUSE);
+        session.while_open(retry.pause()).await;
     }
 }
 

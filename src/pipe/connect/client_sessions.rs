@@ -38,13 +38,17 @@ impl ClientSessions {
         context: &Arc<EndpointContext>,
         address: &Address,
     ) -> Result<Arc<Session>> {
-        let live = lock(&self.0).get(address).and_then(|attempt| attempt.session());
-        if let Some(session) = live {
+        if let Some(session) = self.live(address) {
             return Ok(session);
         }
         // Boxed, so that the usual case has a small future.
         let wait = Box::pin(self.clone().wait_for_session(context.clone(), address.clone()));
         context.run(wait).await.map_err(|error| error.with_peer(address))
+    }
+
+    /// The session with `address`, if there is one.
+    pub(in crate::pipe) fn live(&self, address: &Address) -> Option<Arc<Session>> {
+        lock(&self.0).get(address)?.session()
     }
 
     /// Why there is no session with `address` yet, if that is known to be more than silence.

@@ -10,8 +10,9 @@ use tokio::time::{sleep, timeout};
 
 use super::client;
 use crate::{
-    Address, Error, ErrorKind, Result,
+    Address, Error, Result,
     pipe::{context::EndpointContext, session::Session},
+    retry::{Retry, is_lasting},
     transport::Connection,
 };
 
@@ -58,8 +59,7 @@ pub(super) async fn dial(
                 }
             }
         };
-        use ErrorKind::{Authentication, InvalidInput, Protocol, Refused};
-        if matches!(error.kind(), Authentication | Refused | Protocol | InvalidInput) {
+        if is_lasting(&error) {
             return Err(error);
         }
         tracing::debug!(%address, %error, "cannot connect yet");
@@ -87,9 +87,8 @@ fn candidates(
     context: &EndpointContext,
     address: &Address,
 ) -> impl Stream<Item = Result<SocketAddr>> {
-    let pauses = std::iter::successors(Some(Duration::ZERO), |pause| {
-        Some((*pause * 2).clamp(STAGGER, MAX_PAUSE))
-    });
+    let mut retry = Retry::new(STAGGER, MAX_PAUSE);
+    let pauses = std::iter::once(Duration::ZERO).chain(std::iter::repeat_with(move || retry.next_pause()));
     let rounds = stream::iter(pauses).then(move |pause| async move {
         if !pause.is_zero() {
             sleep(pause).await;

@@ -138,6 +138,12 @@ impl Session {
         });
     }
 
+    #[cfg(feature = "rpc")]
+    pub(in crate::pipe) fn traffic(&self) -> super::traffic::Traffic {
+        let (path, _) = self.with(|state| state.total_path());
+        super::traffic::Traffic(path.bytes_sent + path.bytes_received)
+    }
+
     /// Whether pipes can still be opened.
     pub(in crate::pipe) fn is_open(&self) -> bool {
         !self.slots.is_closed()

@@ -39,6 +39,11 @@ impl Watch {
     }
 
     #[cfg(feature = "rpc")]
+    pub(crate) fn traffic(&self) -> super::traffic::Traffic {
+        self.session.traffic()
+    }
+
+    #[cfg(feature = "rpc")]
     pub(crate) fn abort(&self, reason: crate::wire::Reason) {
         self.change(|pipe, connection| pipe.abort(reason, connection));
     }

@@ -104,7 +104,7 @@ async fn a_message_may_reach_the_limits_but_not_pass_them() {
     a.send(&text, &[]).await.unwrap();
     assert_eq!(b.recv::<String>().await.unwrap().unwrap().0, text);
     assert_eq!(a.send(&(text + "x"), &[]).await.unwrap_err().kind(), ErrorKind::TooLarge);
-    let fds = [a.0.as_fd(); MAX_FDS + 1];
+    let fds = [a.socket.as_fd(); MAX_FDS + 1];
     assert_eq!(a.send(&0, &fds).await.unwrap_err().kind(), ErrorKind::TooLarge);
 }
 

@@ -1,0 +1,75 @@
+//! Getting a table's memory from the system, and giving it back, without harm to the server.
+//!
+//! The system maps any amount of memory, and finds pages only when they are first written. Left to
+//! itself, a table would be accepted and later get the process killed, and its first pushes would
+//! stall on page faults.
+
+use std::{
+    hint::black_box,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
+};
+
+use super::column::Column;
+use crate::{Error, ErrorKind, Result, tensor::available_memory};
+
+/// Pages are claimed in steps of this size, since other processes may be claiming theirs. Less
+/// than this is not worth a look at the system's counts, or a thread.
+const STEP: usize = 32 << 20;
+
+/// The smallest page of any system.
+const PAGE: usize = 4096;
+
+/// The bytes of tables that are gone, and that the system does not have back yet.
+static BEING_FREED: AtomicU64 = AtomicU64::new(0);
+
+/// Makes the system find every page of `buffers` now. Fails if it has too few.
+pub(super) fn claim(buffers: Vec<&mut [u8]>) -> Result<()> {
+    let total: usize = buffers.iter().map(|buffer| buffer.len()).sum();
+    let mut left = total;
+    for step in buffers.into_iter().flat_map(|buffer| buffer.chunks_mut(STEP)) {
+        // A tenth is left for everything else, as by the default memory limit.
+        if total >= STEP
+            && let Some(available) = available_memory()
+            && let usable = (available + BEING_FREED.load(Relaxed)) / 10 * 9
+            && left as u64 > usable
+        {
+            let usable = usable + (total - left) as u64;
+            let text = format!("it needs {total} bytes here, and this host can spare {usable}; free memory or use more servers");
+            return Err(Error::new(ErrorKind::OutOfMemory, text));
+        }
+        for page in step.chunks_mut(PAGE) {
+            page[0] = black_box(0);
+        }
+        left -= step.len();
+    }
+    Ok(())
+}
+
+/// Frees `columns`, on a thread of their own if that takes long.
+pub(super) fn free(columns: Vec<Column>) {
+    /// Counts in `BEING_FREED` while it lives.
+    struct Pending(u64);
+
+    impl Drop for Pending {
+        fn drop(&mut self) {
+            BEING_FREED.fetch_sub(self.0, Relaxed);
+        }
+    }
+
+    let bytes: usize = columns.iter().map(|column| column.spec().byte_len()).sum();
+    if bytes < STEP {
+        return;
+    }
+    BEING_FREED.fetch_add(bytes as u64, Relaxed);
+    let pending = Pending(bytes as u64);
+    // If no thread can be had, they are freed here after all.
+    let _ = thread::Builder::new().name("tensorduct-free".into()).spawn(move || {
+        for column in columns {
+            if let Column::Private(tensor) = column {
+                tensor.free_gradually();
+            }
+        }
+        drop(pending);
+    });
+}

@@ -1,0 +1,124 @@
+//! The safetensors file of one shard: its values and state, and whose they are.
+
+use std::{cmp::Reverse, ops::Range, path::Path};
+
+use crc32fast::Hasher;
+
+use super::manifest::{Format, SavedShard};
+use crate::{
+    Error, Result, TensorSpec,
+    kv::{columns::ROUNDING, spec::Definition},
+    safetensors::{Header, Metadata, Reader, Writer},
+};
+
+/// Bytes are summed and copied in blocks of this size, which stay in the cache for both. It is a
+/// multiple of every element's size.
+pub(in crate::kv) const BLOCK_BYTES: usize = 512 << 10;
+
+/// Writes a shard's columns in the order of [`columns`](Self::columns).
+pub(in crate::kv) struct ShardWriter {
+    writer: Writer,
+    columns: Vec<(&'static str, TensorSpec)>,
+    checksum: Hasher,
+}
+
+impl ShardWriter {
+    pub(in crate::kv) fn create(
+        path: &Path,
+        format: Format,
+        definition: &Definition,
+        rows: &Range<usize>,
+    ) -> Result<Self> {
+        let mut columns = definition.columns(rows)?;
+        // Widest first, so that each is aligned in the file.
+        columns.sort_by_key(|(_, spec)| Reverse(spec.dtype().size()));
+        let metadata: Metadata =
+            labels(format, definition, rows).into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        let header = Header::new(columns.iter().cloned(), &metadata)?;
+        let mut checksum = Hasher::new();
+        checksum.update(header.as_bytes());
+        Ok(Self { writer: Writer::create(path, &header)?, columns, checksum })
+    }
+
+    pub(in crate::kv) fn columns(&self) -> Vec<&'static str> {
+        self.columns.iter().map(|(name, _)| *name).collect()
+    }
+
+    pub(in crate::kv) fn append(&mut self, block: &[u8]) -> Result<()> {
+        self.checksum.update(block);
+        self.writer.append(block)
+    }
+
+    /// Gives the file its name once it is on the disk, and returns its checksum.
+    pub(in crate::kv) fn commit(self) -> Result<u32> {
+        self.writer.commit()?;
+        Ok(self.checksum.finalize())
+    }
+}
+
+/// Reads a whole file, and checks that it is `shard` of the table, undamaged.
+///
+/// `take` gets each block with the name of its column and its offset there. Only success shows that
+/// the blocks were right.
+pub(in crate::kv) fn read_shard(
+    path: &Path,
+    format: Format,
+    definition: &Definition,
+    shard: &SavedShard,
+    mut take: impl FnMut(&str, usize, &[u8]),
+) -> Result<()> {
+    let file = Reader::open(path)?;
+    let header = file.header();
+    check_header(header, format, definition, &shard.rows).map_err(|error| error.context(format!("{path:?}")))?;
+
+    let mut checksum = Hasher::new();
+    checksum.update(header.as_bytes());
+    let mut entries: Vec<_> = header.entries().iter().collect();
+    entries.sort_by_key(|entry| entry.range().start);
+    let mut buffer = vec![0; BLOCK_BYTES];
+    for entry in entries {
+        let len = entry.spec().byte_len();
+        for offset in (0..len).step_by(BLOCK_BYTES) {
+            let block = &mut buffer[..BLOCK_BYTES.min(len - offset)];
+            file.read_at(entry.range().start + offset as u64, block)?;
+            checksum.update(block);
+            take(entry.name(), offset, block);
+        }
+    }
+    if format != Format::FIRST && shard.checksum != Some(checksum.finalize()) {
+        return Err(Error::invalid(format!(
+            "{path:?} is damaged, or is from another save: it does not match the manifest's checksum"
+        )));
+    }
+    Ok(())
+}
+
+/// What a file says of itself, in its metadata.
+fn labels(format: Format, definition: &Definition, rows: &Range<usize>) -> [(&'static str, String); 3] {
+    [
+        ("tensorduct.table", definition.name.clone()),
+        ("tensorduct.first_row", rows.start.to_string()),
+        ("tensorduct.format", format.0.to_string()),
+    ]
+}
+
+fn check_header(header: &Header, format: Format, definition: &Definition, rows: &Range<usize>) -> Result<()> {
+    for (key, expected) in labels(format, definition, rows) {
+        let found = header.metadata().get(key).map_or("", String::as_str);
+        if found != expected {
+            return Err(Error::invalid(format!("its {key} is {found:?}, and the manifest needs {expected:?}")));
+        }
+    }
+    let mut columns = definition.columns(rows)?;
+    // The first release did not have this column.
+    columns.retain(|(name, _)| *name != ROUNDING || header.get(name).is_some());
+    for (name, spec) in &columns {
+        if header.get(name).is_none_or(|entry| entry.spec() != spec) {
+            return Err(Error::invalid(format!("it has no tensor {name:?} of {spec}")));
+        }
+    }
+    if header.entries().len() > columns.len() {
+        return Err(Error::invalid("it has tensors that the manifest's rule does not keep"));
+    }
+    Ok(())
+}
