@@ -2,6 +2,8 @@
 
 use std::{borrow::Cow, error::Error as StdError, fmt, io, panic::AssertUnwindSafe, sync::Arc};
 
+use crate::secrets;
+
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -146,6 +148,30 @@ impl Error {
         self.0.role
     }
 
+    /// Hides whatever in the text looks like a cluster key or a private key: whole, as bare hex, or
+    /// as base64. It is for a program that quotes its arguments, where someone may pass a key in place
+    /// of a path. This crate's errors about files and addresses have been through it already.
+    ///
+    /// ```
+    /// use tensorduct::{Error, ErrorKind};
+    ///
+    /// let error = Error::new(ErrorKind::InvalidInput, "no such flag: tensorduct-key-v1-5c0ffee5");
+    /// assert!(!error.without_secrets().to_string().contains("5c0ffee5"));
+    /// ```
+    #[must_use]
+    pub fn without_secrets(mut self) -> Self {
+        let message = secrets::hide(&self.0.message);
+        let peer = self.0.peer.as_deref().map(secrets::hide);
+        if message != self.0.message || peer != self.0.peer {
+            let details = Arc::make_mut(&mut self.0);
+            details.message = message;
+            details.peer = peer;
+            // It may quote the same text.
+            details.source = None;
+        }
+        self
+    }
+
     /// Names the peer's `role` and rank before its address: `sender 2 (10.0.0.1:4000)`.
     pub(crate) fn with_rank(mut self, role: Role, rank: u32) -> Self {
         let details = Arc::make_mut(&mut self.0);
@@ -197,7 +223,7 @@ impl Error {
     }
 
     /// Puts `note` in brackets after the text.
-    #[cfg(feature = "rpc")]
+    #[cfg(any(feature = "graph", feature = "rpc"))]
     pub(crate) fn note(mut self, note: &str) -> Self {
         Arc::make_mut(&mut self.0).message += &format!(" ({note})");
         self
@@ -240,7 +266,7 @@ impl Error {
 
     /// A system error, after what was being done: `cannot read "x": No such file`.
     pub(crate) fn io(doing: impl fmt::Display, error: impl Into<io::Error>) -> Self {
-        Self::from(error.into()).context(doing)
+        Self::from(error.into()).context(doing).without_secrets()
     }
 }
 

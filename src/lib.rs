@@ -24,6 +24,7 @@ pub mod rpc;
 #[cfg(feature = "shm")]
 #[cfg_attr(not(all(feature = "graph", feature = "kv")), allow(dead_code, unused_imports))]
 mod shm;
+mod secrets;
 mod sync;
 mod tensor;
 mod text;

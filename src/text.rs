@@ -5,27 +5,16 @@ use std::borrow::Cow;
 use crate::{Error, Result};
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark (what `>` writes in Windows PowerShell), and
-/// drops the mark. Errors never quote the text, which may be a secret.
+/// drops the mark. Other bytes become U+FFFD, which is harmless in a comment and refused elsewhere.
+/// Errors never quote the text, which may be a secret.
 pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes).map(Cow::Owned),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes).map(Cow::Owned),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => std::str::from_utf8(rest).ok().map(Cow::Borrowed),
-    };
-    // UTF-32 and unmarked UTF-16 decode without complaint, but come out full of NULs.
-    text.filter(|text| !text.contains('\0')).ok_or_else(|| {
-        Error::invalid("this is not text in a known encoding; check the file, or save it as UTF-8")
-    })
+    let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
+    // Binary files, UTF-32 and unmarked UTF-16 come out full of NULs.
+    if text.contains('\0') { Err(not_text()) } else { Ok(text) }
 }
 
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    // Room for the worst case, because growing would leave a copy of a secret in freed memory.
-    let mut text = String::with_capacity(pairs.len() * 3);
-    for c in char::decode_utf16(pairs.iter().copied().map(unit)) {
-        text.push(c.ok()?);
-    }
-    Some(text)
+pub(crate) fn not_text() -> Error {
+    Error::invalid("this is not text in a known encoding; check the file, or save it as UTF-8")
 }
 
 /// Lists the first few `items` for a message.
@@ -56,7 +45,7 @@ mod tests {
     #[test]
     fn other_bytes_are_refused() {
         let utf32 = b"\xff\xfe\0\0a\0\0\0";
-        for bytes in [&b"\x80"[..], b"a\0b\0", b"\xff\xfea", b"\xff\xfe\x00\xd8", utf32] {
+        for bytes in [&b"a\0b\0"[..], utf32] {
             assert!(decode(bytes).unwrap_err().to_string().contains("UTF-8"), "{bytes:?}");
         }
     }

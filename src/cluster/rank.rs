@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use crate::{Error, ErrorKind, Result};
 
-/// This process's rank and the size of its job, from torchrun, Open MPI or Slurm.
+/// This process's rank and the size of its job, from torchrun, MPI or Slurm.
 ///
 /// ```no_run
 /// let rank = tensorduct::Rank::from_env()?;
@@ -26,12 +26,14 @@ impl Rank {
     /// |---|---|---|---|
     /// | torchrun | `RANK` | `WORLD_SIZE` | `LOCAL_RANK` |
     /// | Open MPI | `OMPI_COMM_WORLD_RANK` | `OMPI_COMM_WORLD_SIZE` | `OMPI_COMM_WORLD_LOCAL_RANK` |
+    /// | MVAPICH | `MV2_COMM_WORLD_RANK` | `MV2_COMM_WORLD_SIZE` | `MV2_COMM_WORLD_LOCAL_RANK` |
+    /// | MPICH, Intel MPI | `PMI_RANK` | `PMI_SIZE` | `MPI_LOCALRANKID` |
     /// | Slurm | `SLURM_PROCID` | `SLURM_STEP_NUM_TASKS`, or else `SLURM_NTASKS` | `SLURM_LOCALID` |
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::NotFound`] if none is set. [`ErrorKind::InvalidInput`] if the row lacks its
-    /// rank or world size, or a value is not a number in range. Rows are never mixed.
+    /// [`ErrorKind::NotFound`] if none is set, or only what Slurm sets outside `srun`.
+    /// [`ErrorKind::InvalidInput`] if the row lacks its rank or world size, or a value is not a number in range. Rows are never mixed.
     pub fn from_env() -> Result<Self> {
         Self::from_lookup(|name| std::env::var_os(name))
     }
@@ -53,7 +55,17 @@ impl Rank {
 
     fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let read = |name: &'static str| lookup(name).map(|value| Variable { name, value });
+        let in_step = slurm_started_this(&lookup);
         for launcher in LAUNCHERS {
+            let is_passed_over = match launcher.rank {
+                "SLURM_PROCID" => !in_step,
+                // `srun --mpi=pmi2` sets these as well, and its own row adds the local rank.
+                "PMI_RANK" => in_step && lookup(launcher.local).is_none() && lookup(launcher.rank) == lookup("SLURM_PROCID") && lookup(launcher.size) == lookup("SLURM_STEP_NUM_TASKS").or_else(|| lookup("SLURM_NTASKS")),
+                _ => false,
+            };
+            if is_passed_over {
+                continue;
+            }
             let size = launcher.step_size.and_then(read).or_else(|| read(launcher.size));
             let local = read(launcher.local);
             let (set, missing) = match (read(launcher.rank), size, local) {
@@ -85,6 +97,26 @@ impl Rank {
     }
 }
 
+/// False in a batch script or a shell of `salloc`. They have some of the variables of a task, though
+/// no step is running and no other rank will start.
+fn slurm_started_this(lookup: impl Fn(&str) -> Option<OsString>) -> bool {
+    /// Slurm gives the batch script and the interactive shell step ids from here up.
+    const SPECIAL_STEPS: u32 = 0xffff_fff0;
+    let number = |name| lookup(name).and_then(|value| value.to_str()?.trim().parse::<u32>().ok());
+    let step = number("SLURM_STEP_ID").or_else(|| number("SLURM_STEPID"));
+    let tasks = number("SLURM_NTASKS");
+    let has_rank = lookup("SLURM_PROCID").is_some();
+    match step {
+        Some(step) if step < SPECIAL_STEPS => true,
+        // A job of one task is rank 0 of 1 wherever it runs.
+        _ if has_rank && tasks == Some(1) => true,
+        Some(_) => false,
+        None if lookup("SLURM_STEP_NUM_TASKS").is_some() => true,
+        None if number("SLURM_PROCID") == Some(0) => tasks.is_some() && lookup("SLURM_JOB_ID").is_none(),
+        None => has_rank,
+    }
+}
+
 struct Launcher {
     command: &'static str,
     rank: &'static str,
@@ -95,7 +127,7 @@ struct Launcher {
 }
 
 /// Innermost first.
-const LAUNCHERS: [Launcher; 3] = [
+const LAUNCHERS: [Launcher; 5] = [
     Launcher {
         command: "torchrun",
         rank: "RANK",
@@ -109,6 +141,20 @@ const LAUNCHERS: [Launcher; 3] = [
         size: "OMPI_COMM_WORLD_SIZE",
         step_size: None,
         local: "OMPI_COMM_WORLD_LOCAL_RANK",
+    },
+    Launcher {
+        command: "mpirun_rsh",
+        rank: "MV2_COMM_WORLD_RANK",
+        size: "MV2_COMM_WORLD_SIZE",
+        step_size: None,
+        local: "MV2_COMM_WORLD_LOCAL_RANK",
+    },
+    Launcher {
+        command: "mpiexec",
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        step_size: None,
+        local: "MPI_LOCALRANKID",
     },
     Launcher {
         command: "srun",
@@ -157,6 +203,12 @@ mod tests {
             (format!("{SLURM} {MPI}"), (5, 8, Some(2))),
             (format!("{SLURM} {MPI} RANK=15 WORLD_SIZE=16 LOCAL_RANK=7"), (15, 16, Some(7))),
             (format!("{SLURM} {MPI} RANK=0 WORLD_SIZE=1"), (0, 1, None)),
+            (format!("{SLURM} PMI_RANK=6 PMI_SIZE=8 MPI_LOCALRANKID=2"), (6, 8, Some(2))),
+            (format!("{SLURM} PMI_RANK=1 PMI_SIZE=8 MPI_LOCALRANKID=1"), (1, 8, Some(1))),
+            (format!("{SLURM} PMI_RANK=1 PMI_SIZE=4"), (1, 4, Some(0))),
+            (format!("{SLURM} MV2_COMM_WORLD_RANK=2 MV2_COMM_WORLD_SIZE=3"), (2, 3, None)),
+            ("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=4".to_owned(), (0, 4, None)),
+            ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=1".to_owned(), (0, 1, None)),
             ("SLURM_NTASKS=x RANK=0 WORLD_SIZE=1".to_owned(), (0, 1, None)),
         ] {
             assert_eq!(read(&environment).unwrap(), expected, "{environment}");
@@ -186,6 +238,15 @@ mod tests {
 
     #[test]
     fn no_launcher_differs_from_a_broken_one() {
-        assert_eq!(read("HOME=x").unwrap_err().kind(), ErrorKind::NotFound);
+        for environment in [
+            "HOME=x",
+            "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_LOCALID=0",
+            "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=4",
+            "SLURM_JOB_ID=7 SLURM_NTASKS=4",
+            "SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=4",
+        ] {
+            assert_eq!(read(environment).unwrap_err().kind(), ErrorKind::NotFound, "{environment}");
+        }
+        assert_eq!(read("SLURM_STEP_ID=0 SLURM_PROCID=0").unwrap_err().kind(), ErrorKind::InvalidInput);
     }
 }

@@ -6,7 +6,7 @@ use arbitrary::Unstructured;
 
 use crate::{
     Message, Tensor,
-    graph::{EdgeList, Graph, Sampler, Subgraph},
+    graph::{EdgeList, EdgeListOptions, Graph, Sampler, Subgraph},
 };
 
 /// A sample is valid. With a few entries changed, it is refused or can be walked without a panic.
@@ -69,17 +69,31 @@ fn walk(subgraph: &Subgraph) {
     assert_eq!(edges, subgraph.num_edges());
 }
 
-/// A file is refused in one line, or lists edges between its nodes that survive being written out.
+/// A text file is refused in one line, or lists edges between its nodes that survive being written
+/// out. Its length picks the options.
 pub(super) fn edge_list(data: &[u8]) {
-    let list = match EdgeList::parse(data, None) {
+    // The .npy parser is a library's, and takes exponential time over nested brackets.
+    if data.starts_with(b"\x93NUMPY") {
+        return;
+    }
+    let plain = EdgeListOptions::new();
+    let options = match data.len() % 8 {
+        0 => plain.clone().row_per_end(true),
+        1 => plain.clone().skip_lines(1).undirected(true),
+        2 => plain.clone().columns(2, 0),
+        3 => plain.clone().named_columns("a", "b"),
+        _ => plain.clone(),
+    };
+    let list = match EdgeList::parse(data, &options) {
         Ok(list) => list,
         Err(error) => return assert!(!error.to_string().contains(char::is_control)),
     };
-    assert_eq!(list.sources.len(), list.destinations.len());
+    assert_eq!(list.sources().len(), list.destinations().len());
     let mut text = String::from("\u{feff}dst;src\r\n");
-    for (source, destination) in list.sources.iter().zip(&list.destinations) {
-        assert!([source, destination].iter().all(|id| (0..list.nodes as i64).contains(id)));
+    for (source, destination) in list.sources().iter().zip(list.destinations()) {
+        assert!([source, destination].iter().all(|id| (0..list.num_nodes() as i64).contains(id)));
         text += &format!("{destination};{source}\r\n");
     }
-    assert_eq!(EdgeList::parse(text.as_bytes(), None).unwrap(), list);
+    let again = EdgeList::parse(text.as_bytes(), &plain).unwrap();
+    assert_eq!((again.sources(), again.destinations()), (list.sources(), list.destinations()));
 }

@@ -1,11 +1,8 @@
 //! The parent graph.
 
-use std::{fmt, fs, path::Path};
+use std::fmt;
 
-use super::{
-    edge_list::EdgeList,
-    ids::{Ids, check_within},
-};
+use super::ids::{Ids, check_within};
 use crate::{Error, ErrorKind, Result, Tensor, tensor::available_memory};
 
 /// An immutable directed graph, as a CSR of in-edges. Clones share its arrays.
@@ -91,25 +88,6 @@ impl Graph {
                 .for_each(|(source, &id)| *source = sources[id as usize]);
         })?;
         Ok(Self { indptr, indices, edge_ids })
-    }
-
-    /// Reads a text file with one edge on each line, whose id is its position from 0.
-    ///
-    /// Commas, semicolons, tabs or spaces part the columns. A header is optional, and says which
-    /// columns to read if it has names such as `src` and `dst`. Comments, quotes, blank lines, CRLF
-    /// and a byte-order mark change nothing. Without `nodes`, the graph ends at its largest id.
-    ///
-    /// ```no_run
-    /// let graph = tensorduct::graph::Graph::load("edges.csv", None)?;
-    /// # Ok::<(), tensorduct::Error>(())
-    /// ```
-    pub fn load(path: impl AsRef<Path>, nodes: Option<usize>) -> Result<Self> {
-        let path = path.as_ref();
-        let read = || {
-            let list = EdgeList::parse(&fs::read(path)?, nodes)?;
-            Self::from_edges(list.nodes, &list.sources, &list.destinations)
-        };
-        read().map_err(|error| error.context(format!("cannot read the edge list {path:?}")))
     }
 
     /// The number of nodes. Their ids count from 0.

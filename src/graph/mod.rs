@@ -36,8 +36,7 @@ mod subgraph;
 
 pub use block::Block;
 pub use csr::Graph;
-#[cfg(feature = "fuzzing")]
-pub(crate) use edge_list::EdgeList;
+pub use edge_list::{EdgeList, EdgeListOptions};
 pub use receiver::{Event, Receiver};
 pub use sampler::Sampler;
 pub use sender::Sender;

@@ -3,7 +3,7 @@
 use std::{fmt, net::IpAddr, sync::Arc};
 
 use rustls::pki_types::DnsName;
-use yasna::{ASN1Result, Tag, models::TaggedDerValue};
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509Error};
 
 /// What a peer proved in the handshake: the names in its certificate, or which cluster key it
 /// holds. All holders of one cluster key have the same identity.
@@ -69,7 +69,7 @@ impl Identity {
     }
 
     /// A holder of a certificate that a trusted CA issued.
-    pub(super) fn named(certificate: &[u8]) -> ASN1Result<Self> {
+    pub(super) fn named(certificate: &[u8]) -> Result<Self, X509Error> {
         let names = alternative_names(certificate)?;
         Ok(Self(Arc::new(Inner { names, key_fingerprint: None, certificate: certificate.into() })))
     }
@@ -94,46 +94,24 @@ impl fmt::Debug for Identity {
     }
 }
 
-/// Walks to the subjectAltName extension (RFC 5280, sections 4.1 and 4.2.1.6), because webpki
-/// lists DNS names but not IP addresses.
-fn alternative_names(certificate: &[u8]) -> ASN1Result<Vec<String>> {
-    const SUBJECT_ALT_NAME: &[u8] = &[0x55, 0x1d, 0x11];
-    let parts = elements(certificate)?;
-    let Some(signed) = parts.first() else { return Ok(Vec::new()) };
-    let Some(extensions) = fields(signed)?.into_iter().find(|f| f.tag() == Tag::context(3)) else {
-        return Ok(Vec::new());
-    };
-    for extension in elements(extensions.value())? {
-        if let [id, .., value] = &fields(&extension)?[..]
-            && id.value() == SUBJECT_ALT_NAME
-        {
-            return Ok(fields(value.value())?.iter().filter_map(general_name).collect());
+/// The DNS names and IP addresses in the subjectAltName extension (RFC 5280, section 4.2.1.6).
+fn alternative_names(certificate: &[u8]) -> Result<Vec<String>, X509Error> {
+    let (_, certificate) = X509Certificate::from_der(certificate)?;
+    let extension = certificate.subject_alternative_name()?;
+    Ok(extension.iter().flat_map(|names| &names.value.general_names).filter_map(general_name).collect())
+}
+
+fn general_name(name: &GeneralName) -> Option<String> {
+    match *name {
+        GeneralName::DNSName(name) => {
+            // Keeps out control characters, and DNS names that would pass for IP addresses.
+            DnsName::try_from(name.strip_prefix("*.").unwrap_or(name)).ok()?;
+            Some(name.to_ascii_lowercase())
         }
+        GeneralName::IPAddress(bytes) => {
+            let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+            Some(v4.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?.to_string())
+        }
+        _ => None,
     }
-    Ok(Vec::new())
-}
-
-fn general_name(name: &TaggedDerValue) -> Option<String> {
-    let bytes = name.value();
-    if name.tag() == Tag::context(2) {
-        let name = std::str::from_utf8(bytes).ok()?;
-        // Keeps out control characters, and DNS names that would pass for IP addresses.
-        DnsName::try_from(name.strip_prefix("*.").unwrap_or(name)).ok()?;
-        Some(name.to_ascii_lowercase())
-    } else if name.tag() == Tag::context(7) {
-        let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-        Some(v4.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?.to_string())
-    } else {
-        None
-    }
-}
-
-/// The members of a DER sequence, still encoded.
-fn elements(der: &[u8]) -> ASN1Result<Vec<Vec<u8>>> {
-    yasna::parse_der(der, |reader| reader.collect_sequence_of(|member| member.read_der()))
-}
-
-/// The members of a DER sequence, as tags and contents.
-fn fields(der: &[u8]) -> ASN1Result<Vec<TaggedDerValue>> {
-    yasna::parse_der(der, |reader| reader.collect_sequence_of(|member| member.read_tagged_der()))
 }

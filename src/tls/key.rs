@@ -6,10 +6,8 @@ use aws_lc_rs::digest::{SHA256, digest};
 use zeroize::Zeroizing;
 
 use super::{derive, file};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, secrets::CLUSTER_KEY_PREFIX as PREFIX};
 
-/// What the text of a key starts with, up to its version number.
-pub(super) const PREFIX: &str = "tensorduct-key-v";
 const VERSION: u32 = 1;
 /// Room for hundreds of keys; stops a wrong path from loading a model into memory.
 const MAX_FILE_BYTES: usize = 64 << 10;

@@ -240,6 +240,9 @@ fn a_reason_from_the_peer_stays_one_short_line() {
     assert!(error.len() < 1000 && !error.contains('\n'));
 }
 
+/// PKCS #8 that names the algorithm, and has an empty key.
+const RSA_PSS_WITHOUT_NUMBERS: &str = "-----BEGIN PRIVATE KEY-----\nMBICAQAwCwYJKoZIhvcNAQEKBAA=\n-----END PRIVATE KEY-----\n";
+
 #[test]
 fn mixed_up_pem_files_are_named_and_never_quoted() {
     let authority = Ca::new("ca");
@@ -261,10 +264,21 @@ fn mixed_up_pem_files_are_named_and_never_quoted() {
         ([cert, &key.replace("PRIVATE", "ENCRYPTED PRIVATE"), ca], "is encrypted"),
         ([cert, &key[..100], ca], "damaged"),
         ([cert, key, "\n"], "is empty"),
+        ([&cert.replace('\n', " "), key, ca], "damaged"),
+        ([cert, &key.replace('\n', "\\n"), ca], "damaged"),
+        ([&format!("cert: {cert}"), key, ca], "damaged"),
+        ([cert, key, &ca.replace("CERTIFICATE", "TRUSTED CERTIFICATE")], "openssl x509 -in"),
+        ([&(cert.replace("CERTIFICATE", "TRUSTED CERTIFICATE") + ca), key, ca], "openssl x509 -in"),
+        ([cert, key, &ca.replace("CERTIFICATE", "PKCS7")], "openssl pkcs7"),
+        ([cert, key, "LS0tLS1CRUdJTiBDRVJUSUZJQ0FURS0tLS0t"], "base64 -d"),
+        ([cert, &key.replace("PRIVATE", "PUBLIC"), ca], "a public key"),
+        ([cert, RSA_PSS_WITHOUT_NUMBERS, ca], "an RSA-PSS key"),
     ] {
         let error = load(texts).unwrap_err().to_string();
         assert!(error.contains(hint) && !error.contains(&key[30..50]), "{error}");
     }
+    let indented = |pem: &str| format!("pem: |\n{pem}").replace('\n', "\n \t  ");
+    load([&indented(cert), &indented(key), &indented(ca)]).unwrap();
     let both = format!("\u{feff}{cert}{key}").replace('\n', "\r\n");
     let shown = format!("{:?}", load([&both, &both, ca]).unwrap());
     assert!(shown.contains("node.example") && shown.len() < 120, "{shown}");

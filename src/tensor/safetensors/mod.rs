@@ -69,11 +69,11 @@ pub fn save(
 }
 
 fn reading(path: &Path, error: impl Into<Error>) -> Error {
-    error.into().context(format!("cannot read {path:?}"))
+    error.into().context(format!("cannot read {path:?}")).without_secrets()
 }
 
 fn writing(path: &Path, error: impl Into<Error>) -> Error {
-    error.into().context(format!("cannot write {path:?}"))
+    error.into().context(format!("cannot write {path:?}")).without_secrets()
 }
 
 /// Opening a FIFO would block, and renaming over a device would replace it.
