@@ -8,7 +8,7 @@ mod graph;
 mod hosts;
 mod keygen;
 mod kv;
-mod kv_bench;
+mod log;
 mod ping;
 mod transfer;
 
@@ -16,7 +16,15 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand, error::ErrorKind as Usage};
 use tensorduct::{Error, ErrorKind, Result};
-use tracing::Level;
+
+/// The library's advice names its API, where a user of this command needs the flag.
+const FLAGS: [(&str, &str); 5] = [
+    ("Address::expect_name", "--server-name"),
+    ("EdgeListOptions::columns", "--columns"),
+    ("EdgeListOptions::row_per_end", "--row-per-end"),
+    ("EdgeListOptions::skip_lines", "--skip-lines"),
+    ("StartSnapshot::server_id", "--server-id"),
+];
 
 /// Moves tensors between processes and datacenters over encrypted QUIC.
 #[derive(Parser)]
@@ -48,7 +56,7 @@ enum Command {
     /// Run or manage a KV store
     #[command(subcommand)]
     Kv(kv::Command),
-    /// Share a graph between processes
+    /// Read a graph, or share it between processes
     #[command(subcommand)]
     Graph(graph::Command),
 }
@@ -62,18 +70,18 @@ fn main() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // The library's advice names its API, where a user of this command needs the flag.
-            let line = error.to_string().replace("Address::expect_name", "--server-name");
-            eprintln!("error: {line}");
+            let line = error.without_secrets().to_string();
+            let line = FLAGS.iter().fold(line, |line, (api, flag)| line.replace(api, flag));
+            log::tell(format!("error: {line}"));
             ExitCode::FAILURE
         }
     }
 }
 
 fn run(cli: Cli) -> Result<()> {
-    if cli.verbose {
-        tracing_subscriber::fmt().with_max_level(Level::DEBUG).with_writer(std::io::stderr).init();
-    }
+    // Other commands say what matters themselves, but a KV server has only its log.
+    let is_kv_server = matches!(cli.command, Command::Kv(kv::Command::Serve(_)));
+    let _log = (cli.verbose || is_kv_server).then(|| log::start(cli.verbose));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
         match cli.command {

@@ -37,6 +37,7 @@ pub struct SnapshotVersion {
     name: String,
     version: u64,
     newest: bool,
+    checksums: bool,
     tables: Vec<String>,
     saved_at: Option<u64>,
     problem: Option<Error>,
@@ -111,7 +112,9 @@ impl SnapshotDirectory {
 
 impl SnapshotVersion {
     fn read(folder: &Folder, name: &str, version: u64, newest: Option<u64>) -> Self {
-        let (tables, saved_at, problem) = match folder.manifest_of(version) {
+        let manifest = folder.manifest_of(version);
+        let checksums = manifest.as_ref().is_ok_and(|manifest| manifest.checksum.is_some());
+        let (tables, saved_at, problem) = match manifest {
             Ok(manifest) => {
                 let tables = manifest.tables.into_iter().map(|table| table.definition.name);
                 (tables.collect(), manifest.saved_at, None)
@@ -122,7 +125,7 @@ impl SnapshotVersion {
             }
             Err(error) => (Vec::new(), None, Some(error)),
         };
-        Self { name: name.to_owned(), version, newest: newest == Some(version), tables, saved_at, problem }
+        Self { name: name.to_owned(), version, newest: newest == Some(version), checksums, tables, saved_at, problem }
     }
 
     /// The snapshot's name.
@@ -138,6 +141,12 @@ impl SnapshotVersion {
     /// Whether it is the one that is restored when no version is given.
     pub fn is_newest(&self) -> bool {
         self.newest
+    }
+
+    /// False if a client or a server of the first release took part in its save. Damage to its
+    /// values then cannot be noticed.
+    pub fn has_checksums(&self) -> bool {
+        self.checksums
     }
 
     /// The names of its tables.
