@@ -21,10 +21,10 @@ mod ranks;
 mod retry;
 #[cfg(feature = "rpc")]
 pub mod rpc;
+mod secrets;
 #[cfg(feature = "shm")]
 #[cfg_attr(not(all(feature = "graph", feature = "kv")), allow(dead_code, unused_imports))]
 mod shm;
-mod secrets;
 mod sync;
 mod tensor;
 mod text;

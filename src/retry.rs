@@ -44,10 +44,18 @@ impl Retry {
 
 /// Whether the peer has judged a request, and would judge it the same again.
 pub(crate) fn is_lasting(error: &Error) -> bool {
-    use ErrorKind::{AlreadyExists, Authentication, InvalidInput, PermissionDenied, Protocol, Refused, TooLarge};
+    use ErrorKind::{
+        AlreadyExists, Authentication, InvalidInput, PermissionDenied, Protocol, Refused, TooLarge,
+    };
     matches!(
         error.kind(),
-        AlreadyExists | Authentication | InvalidInput | PermissionDenied | Protocol | Refused | TooLarge
+        AlreadyExists
+            | Authentication
+            | InvalidInput
+            | PermissionDenied
+            | Protocol
+            | Refused
+            | TooLarge
     )
 }
 

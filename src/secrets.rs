@@ -15,7 +15,8 @@ const LEAST_BASE64: usize = 40;
 /// as base64.
 pub(crate) fn hide(text: &str) -> String {
     let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/=-_".contains(c);
-    let text = hide_runs(&hide_pem(text), is_base64, |run| has_cluster_key(run) || looks_like_base64(run));
+    let text =
+        hide_runs(&hide_pem(text), is_base64, |run| has_cluster_key(run) || looks_like_base64(run));
     hide_runs(&text, |c| c.is_ascii_hexdigit(), |run| run.len() >= LEAST_HEX)
 }
 
@@ -38,7 +39,11 @@ fn hide_pem(mut text: &str) -> String {
 }
 
 /// Hides each longest run of characters that are `in_run`, if it `is_secret`.
-fn hide_runs(mut text: &str, in_run: impl Fn(char) -> bool, is_secret: impl Fn(&str) -> bool) -> String {
+fn hide_runs(
+    mut text: &str,
+    in_run: impl Fn(char) -> bool,
+    is_secret: impl Fn(&str) -> bool,
+) -> String {
     let mut shown = String::new();
     while let Some(start) = text.find(&in_run) {
         let (before, rest) = text.split_at(start);
@@ -63,7 +68,8 @@ fn looks_like_base64(run: &str) -> bool {
         let breaks_word = |pair: &&[u8]| {
             let kinds = [pair[0].is_ascii_digit(), pair[1].is_ascii_digit()];
             let both = pair.iter().all(u8::is_ascii_alphanumeric);
-            (both && kinds[0] != kinds[1]) || (pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase())
+            (both && kinds[0] != kinds[1])
+                || (pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase())
         };
         // Hashes and UUIDs in paths have no capitals.
         let capitals = part.iter().filter(|byte| byte.is_ascii_uppercase()).count();
@@ -90,7 +96,10 @@ mod tests {
             &format!("-----BEGIN EC PRIVATE KEY----- {} {}", &base64[..20], &base64[20..]),
         ] {
             let shown = hide(&format!("cannot read \"{secret}\": no such file"));
-            assert!(shown.starts_with("cannot read \"") && shown.ends_with("\": no such file"), "{shown}");
+            assert!(
+                shown.starts_with("cannot read \"") && shown.ends_with("\": no such file"),
+                "{shown}"
+            );
             for part in [&hex[4..12], &base64[4..12], &base64[24..32]] {
                 assert!(!shown.to_lowercase().contains(&part.to_lowercase()), "{shown}");
             }

@@ -5,9 +5,11 @@
 //! and `report` prints the medians and the bars.
 
 mod case;
+mod command;
 mod earlier;
 mod faults;
 mod helper;
+mod kv;
 mod network;
 mod peers;
 mod report;
@@ -50,6 +52,10 @@ enum Command {
     Encodings,
     /// The KV store, against DGL's
     Kv(suites::dgl::Options),
+    /// A KV server's memory under many large calls, and its answers during slow work
+    KvLoad,
+    /// The KV store's calls and snapshots, against an earlier commit's
+    KvRelease(kv::release::Options),
     /// Sampling against DGL's, and the graph store's memory
     Graph(suites::dgl::Options),
     /// The accuracy and the time of the training example
@@ -124,6 +130,8 @@ fn run(command: Command) -> Result<()> {
         Command::FaultServer { key } => faults::server::serve(&key),
         Command::SoakRole { plan } => soak::roles::play(serde_json::from_str(&plan)?),
         Command::Kv(options) => suites::dgl::kv(&options),
+        Command::KvLoad => kv::load::run(),
+        Command::KvRelease(options) => kv::release::run(&options),
         Command::Graph(options) => suites::graph::run(&options),
         Command::GraphRole(role) => suites::graph::play(role),
         Command::Server { job } => worker::server(serde_json::from_str(&job)?),

@@ -61,7 +61,9 @@ struct Member {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Presence {
-    Joined { ticket: u64 },
+    Joined {
+        ticket: u64,
+    },
     /// It may come back, and go on counting where it was.
     Lost,
     Left,
@@ -93,7 +95,9 @@ impl Members {
             Some(member) if !newcomer => member.presence = presence,
             earlier => {
                 let is_new = earlier.is_some();
-                state.members.insert(rank, Member { presence, is_new, counted: Counted::default() });
+                state
+                    .members
+                    .insert(rank, Member { presence, is_new, counted: Counted::default() });
                 if is_new {
                     state.forget(rank);
                 }
@@ -138,7 +142,8 @@ impl Members {
         let lost = number.map_or(Some(Vec::new()), |number| member.counted.count(number));
         let lost = lost.ok_or_else(|| stopped_waiting().with_rank(Role::Member, rank))?;
         for ranks in lost.into_iter().filter_map(|among| self.resolve(among, rank).ok()) {
-            let fault = Error::new(ErrorKind::Aborted, "this member's call did not reach the server");
+            let fault =
+                Error::new(ErrorKind::Aborted, "this member's call did not reach the server");
             let _ = state.enter(&ranks, rank, Some(fault));
         }
         let ranks = self.resolve(among, rank)?;
@@ -166,9 +171,9 @@ impl State {
         rank: u32,
         fault: Option<Error>,
     ) -> Result<(u64, oneshot::Receiver<Result<()>>)> {
-        let absence = ranks.iter().find_map(|&rank| {
-            Some(departed(rank, self.members.get(&rank)?.presence.departure()?))
-        });
+        let absence = ranks
+            .iter()
+            .find_map(|&rank| Some(departed(rank, self.members.get(&rank)?.presence.departure()?)));
         self.tickets += 1;
         let ticket = self.tickets;
         self.change_group(ranks, |group| {
@@ -180,7 +185,8 @@ impl State {
                 group.fail(ranks, &stopped_waiting().with_rank(Role::Member, rank));
             }
             let outcome = group.add_waiter(rank, ticket);
-            let fault = fault.map(|fault| fault.context("the barrier failed").with_rank(Role::Member, rank));
+            let fault = fault
+                .map(|fault| fault.context("the barrier failed").with_rank(Role::Member, rank));
             match absence.or(fault) {
                 Some(error) => group.fail(ranks, &error),
                 None if group.waiters() == ranks.len() => group.pass(),
@@ -191,8 +197,13 @@ impl State {
     }
 
     /// Changes the group of `ranks`, and keeps it only if it has something to remember.
-    fn change_group<T>(&mut self, ranks: &BTreeSet<u32>, change: impl FnOnce(&mut Group) -> T) -> T {
-        let mut entry = self.groups.remove_entry(ranks).unwrap_or_else(|| (ranks.clone(), Group::default()));
+    fn change_group<T>(
+        &mut self,
+        ranks: &BTreeSet<u32>,
+        change: impl FnOnce(&mut Group) -> T,
+    ) -> T {
+        let mut entry =
+            self.groups.remove_entry(ranks).unwrap_or_else(|| (ranks.clone(), Group::default()));
         let result = change(&mut entry.1);
         if entry.1.waiters() == 0 {
             for &rank in ranks.iter().filter(|rank| self.presence(**rank) == Some(Presence::Left)) {
@@ -221,7 +232,9 @@ impl State {
         let members = &self.members;
         // One that has yet to join will start at the first barrier, so it counts too.
         let keeps_count = |rank: &u32| {
-            members.get(rank).is_none_or(|member| !member.is_new && member.presence != Presence::Left)
+            members
+                .get(rank)
+                .is_none_or(|member| !member.is_new && member.presence != Presence::Left)
         };
         self.groups.retain(|ranks, group| {
             if ranks.contains(&rank) {
@@ -257,7 +270,8 @@ impl Waiter<'_> {
     fn fail(&self, why: impl FnOnce(String) -> Error) {
         lock(&self.members.state).change_group(&self.ranks, |group| {
             if group.ticket_of(self.rank) == Some(self.ticket) {
-                let error = why(list(group.missing(&self.ranks))).with_rank(Role::Member, self.rank);
+                let error =
+                    why(list(group.missing(&self.ranks))).with_rank(Role::Member, self.rank);
                 group.fail(&self.ranks, &error);
             }
         });

@@ -61,7 +61,8 @@ impl Calls {
         let number = record.next;
         record.next += 1;
         // A call that is still under way for other ranks is left to arrive by itself.
-        let earlier = record.unanswered.iter().filter(|(_, call)| call.has_ended || call.ranks == *ranks);
+        let earlier =
+            record.unanswered.iter().filter(|(_, call)| call.has_ended || call.ranks == *ranks);
         let unanswered = earlier.map(|(&number, call)| (number, call.ranks.clone())).collect();
         let settled = record.unanswered.keys().next().copied().unwrap_or(number);
         record.unanswered.insert(number, Unanswered { ranks: ranks.clone(), has_ended: false });

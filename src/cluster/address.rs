@@ -37,8 +37,9 @@ impl Address {
 
     /// Joins a host and a port. An IPv6 host may come with or without brackets.
     pub fn new(host: &str, port: u16) -> Result<Self> {
-        Self::from_parts(host, port)
-            .map_err(|why| Error::invalid(format!("invalid host {host:?}: {why}")).without_secrets())
+        Self::from_parts(host, port).map_err(|why| {
+            Error::invalid(format!("invalid host {host:?}: {why}")).without_secrets()
+        })
     }
 
     /// The host: a name in lower case, or an IP address without brackets.
@@ -63,7 +64,10 @@ impl Address {
     pub fn expect_name(mut self, name: impl AsRef<str>) -> Result<Self> {
         let name = name.as_ref();
         self.server_name = Self::from_parts(name, self.port)
-            .map_err(|why| Error::invalid(format!("invalid certificate name {name:?}: {why}")).without_secrets())?
+            .map_err(|why| {
+                Error::invalid(format!("invalid certificate name {name:?}: {why}"))
+                    .without_secrets()
+            })?
             .server_name;
         Ok(self)
     }
@@ -120,7 +124,9 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::parse(text).map_err(|why| Error::invalid(format!("invalid address {text:?}: {why}")).without_secrets())
+        Self::parse(text).map_err(|why| {
+            Error::invalid(format!("invalid address {text:?}: {why}")).without_secrets()
+        })
     }
 }
 

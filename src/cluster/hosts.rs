@@ -79,13 +79,20 @@ impl FromStr for Hosts {
 
     fn from_str(text: &str) -> Result<Self> {
         check_size(text.len())?;
-        let is_key = |line: &str| line.trim_start().starts_with(CLUSTER_KEY_PREFIX) || line.trim_start().starts_with("-----BEGIN");
+        let is_key = |line: &str| {
+            line.trim_start().starts_with(CLUSTER_KEY_PREFIX)
+                || line.trim_start().starts_with("-----BEGIN")
+        };
         if text.lines().any(is_key) {
-            return Err(Error::invalid("this holds a key or a certificate, and not a list of hosts"));
+            return Err(Error::invalid(
+                "this holds a key or a certificate, and not a list of hosts",
+            ));
         }
         let mut listing = Listing::default();
         for (line, text) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
-            listing.add(line, text).map_err(|error| error.context(format!("line {line}")).without_secrets())?;
+            listing
+                .add(line, text)
+                .map_err(|error| error.context(format!("line {line}")).without_secrets())?;
         }
         if listing.servers.is_empty() {
             return Err(Error::invalid("no server is listed; add a line such as node1:30050"));

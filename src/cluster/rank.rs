@@ -60,7 +60,13 @@ impl Rank {
             let is_passed_over = match launcher.rank {
                 "SLURM_PROCID" => !in_step,
                 // `srun --mpi=pmi2` sets these as well, and its own row adds the local rank.
-                "PMI_RANK" => in_step && lookup(launcher.local).is_none() && lookup(launcher.rank) == lookup("SLURM_PROCID") && lookup(launcher.size) == lookup("SLURM_STEP_NUM_TASKS").or_else(|| lookup("SLURM_NTASKS")),
+                "PMI_RANK" => {
+                    in_step
+                        && lookup(launcher.local).is_none()
+                        && lookup(launcher.rank) == lookup("SLURM_PROCID")
+                        && lookup(launcher.size)
+                            == lookup("SLURM_STEP_NUM_TASKS").or_else(|| lookup("SLURM_NTASKS"))
+                }
                 _ => false,
             };
             if is_passed_over {
@@ -112,7 +118,9 @@ fn slurm_started_this(lookup: impl Fn(&str) -> Option<OsString>) -> bool {
         _ if has_rank && tasks == Some(1) => true,
         Some(_) => false,
         None if lookup("SLURM_STEP_NUM_TASKS").is_some() => true,
-        None if number("SLURM_PROCID") == Some(0) => tasks.is_some() && lookup("SLURM_JOB_ID").is_none(),
+        None if number("SLURM_PROCID") == Some(0) => {
+            tasks.is_some() && lookup("SLURM_JOB_ID").is_none()
+        }
         None => has_rank,
     }
 }
@@ -207,7 +215,10 @@ mod tests {
             (format!("{SLURM} PMI_RANK=1 PMI_SIZE=8 MPI_LOCALRANKID=1"), (1, 8, Some(1))),
             (format!("{SLURM} PMI_RANK=1 PMI_SIZE=4"), (1, 4, Some(0))),
             (format!("{SLURM} MV2_COMM_WORLD_RANK=2 MV2_COMM_WORLD_SIZE=3"), (2, 3, None)),
-            ("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=4".to_owned(), (0, 4, None)),
+            (
+                "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=4".to_owned(),
+                (0, 4, None),
+            ),
             ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=1".to_owned(), (0, 1, None)),
             ("SLURM_NTASKS=x RANK=0 WORLD_SIZE=1".to_owned(), (0, 1, None)),
         ] {
@@ -247,6 +258,9 @@ mod tests {
         ] {
             assert_eq!(read(environment).unwrap_err().kind(), ErrorKind::NotFound, "{environment}");
         }
-        assert_eq!(read("SLURM_STEP_ID=0 SLURM_PROCID=0").unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert_eq!(
+            read("SLURM_STEP_ID=0 SLURM_PROCID=0").unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
     }
 }

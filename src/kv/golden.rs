@@ -94,7 +94,12 @@ fn messages_are_those_of_the_first_release() {
     call("1", Pull { table: table(), rows: Selection::Range(0..2), encoding: 0 });
     call(
         "",
-        Barrier { ranks: Some([0, 1].into()), timeout: Duration::from_millis(1500), fault: None, number: None },
+        Barrier {
+            ranks: Some([0, 1].into()),
+            timeout: Duration::from_millis(1500),
+            fault: None,
+            number: None,
+        },
     );
     call("", Share { table: table() });
     let write = Stage::Write { version: 1, tables: vec![(0, table())] };

@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{snapshot::{Manifest, SnapshotVersion}, spec::{Definition, Init}};
+use super::{
+    snapshot::{Manifest, SnapshotVersion},
+    spec::{Definition, Init},
+};
 use crate::{
     Error, ErrorKind, Result, Tensor, TensorSpec,
     barrier::CallNumber,
@@ -147,7 +150,9 @@ impl Selection {
 pub(super) fn check_batch(spec: &TensorSpec, count: usize) -> Result<usize> {
     let bytes = count.saturating_mul(spec.row_bytes());
     if bytes > MAX_BATCH_BYTES && count > 1 {
-        let text = format!("{count} rows are {bytes} bytes, over the {MAX_BATCH_BYTES} of one batch; split it");
+        let text = format!(
+            "{count} rows are {bytes} bytes, over the {MAX_BATCH_BYTES} of one batch; split it"
+        );
         return Err(Error::new(ErrorKind::TooLarge, text));
     }
     Ok(bytes)

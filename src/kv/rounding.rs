@@ -65,8 +65,12 @@ mod tests {
     #[test]
     fn the_mean_over_all_dithers_is_the_value() {
         for value in [0.999, -0.999, 1.0003, 3e-8, -1000.1, 65_000.0_f32] {
-            let mean = |round: &dyn Fn(u16) -> f64| (0..=u16::MAX).map(round).sum::<f64>() / 65_536.0;
-            for mean in [mean(&|dither| to_f16(value, dither).into()), mean(&|dither| to_bf16(value, dither).into())] {
+            let mean =
+                |round: &dyn Fn(u16) -> f64| (0..=u16::MAX).map(round).sum::<f64>() / 65_536.0;
+            for mean in [
+                mean(&|dither| to_f16(value, dither).into()),
+                mean(&|dither| to_bf16(value, dither).into()),
+            ] {
                 assert!((mean / f64::from(value) - 1.0).abs() < 1e-4, "{mean} for {value}");
             }
         }

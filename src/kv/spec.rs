@@ -221,13 +221,19 @@ impl Definition {
     }
 
     /// Checks that `shards`, in order, hold each of the table's rows once.
-    pub(super) fn check_tiling<'a>(&self, shards: impl IntoIterator<Item = &'a Range<usize>>) -> Result<()> {
+    pub(super) fn check_tiling<'a>(
+        &self,
+        shards: impl IntoIterator<Item = &'a Range<usize>>,
+    ) -> Result<()> {
         let total = self.shape[0];
         let mut next = 0;
         for rows in shards.into_iter().cloned().chain(std::iter::once(total..total)) {
             if rows.start != next || rows.end < rows.start {
                 let row = next.min(rows.start);
-                return Err(Error::invalid(format!("the shards of table {:?} do not hold row {row} exactly once", self.name)));
+                return Err(Error::invalid(format!(
+                    "the shards of table {:?} do not hold row {row} exactly once",
+                    self.name
+                )));
             }
             next = rows.end;
         }

@@ -101,7 +101,7 @@ impl Acceptor {
             recv.set_window(self.window);
             send.send(Message::new()).await?;
             claim.grant(watch);
-            Ok((rank, place, claim))
+            Ok::<_, Error>((rank, place, claim))
         };
         match judged.await {
             Ok((rank, place, _claim)) => {

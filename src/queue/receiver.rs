@@ -114,7 +114,8 @@ impl Receiver {
         let units = (half / UNIT).clamp(1, 1 << 28) as u32;
         // Room for every sender to join and to restart before anything is read.
         let (admitted, joined) = mpsc::channel((senders as usize).min(1 << 24) * 2 + 16);
-        let acceptor = Acceptor::new(senders, half / u64::from(senders), config.liveness_timeout, admitted);
+        let acceptor =
+            Acceptor::new(senders, half / u64::from(senders), config.liveness_timeout, admitted);
         Ok(Self {
             addr: listener.local_addr(),
             senders,
@@ -124,7 +125,9 @@ impl Receiver {
             turns: Mutex::default(),
             room: Arc::new(Semaphore::new(units as usize)),
             units,
-            _acceptor: AbortOnDropHandle::new(endpoint.service_tasks().spawn(acceptor.run(listener))),
+            _acceptor: AbortOnDropHandle::new(
+                endpoint.service_tasks().spawn(acceptor.run(listener)),
+            ),
         })
     }
 

@@ -44,8 +44,12 @@ pub(super) struct ReplyRoom {
 #[derive(Debug)]
 enum Held {
     Nothing,
-    Guessed { _share: Share },
-    Reserved { _share: Share },
+    Guessed {
+        _share: Share,
+    },
+    Reserved {
+        _share: Share,
+    },
     /// The call is over, though its handler's context may live on.
     Closed,
 }
@@ -92,11 +96,13 @@ pub(super) fn admit(budget: &Arc<Budget>, amount: u64, unit: &str) -> Result<Sha
     let limit = budget.limit();
     budget.try_take(amount).map_err(|used| {
         if amount > limit {
-            let text = format!("the call needs {amount} {unit}, over the server's limit of {limit}");
+            let text =
+                format!("the call needs {amount} {unit}, over the server's limit of {limit}");
             return Error::new(ErrorKind::TooLarge, text);
         }
-        let text =
-            format!("the server is overloaded, with {used} of {limit} {unit} in flight; try again later");
+        let text = format!(
+            "the server is overloaded, with {used} of {limit} {unit} in flight; try again later"
+        );
         Error::new(ErrorKind::Overloaded, text)
     })
 }

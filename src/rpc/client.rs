@@ -16,8 +16,8 @@ use super::{
     envelope::{self, Call, Shape},
 };
 use crate::{
-    Address, Endpoint, Error, ErrorKind, Message, Pipe, Result, ToAddress, retry::Retry, sync::bounded,
-    wire::Marker,
+    Address, Endpoint, Error, ErrorKind, Message, Pipe, Result, ToAddress, retry::Retry,
+    sync::bounded, wire::Marker,
 };
 
 /// How stale the time that is left may be when a call leaves.

@@ -1,6 +1,13 @@
 //! The life of one call at the server.
 
-use std::{any::Any, future::poll_fn, panic::AssertUnwindSafe, pin::pin, sync::{Arc, atomic::Ordering::Relaxed}, time::Duration};
+use std::{
+    any::Any,
+    future::poll_fn,
+    panic::AssertUnwindSafe,
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures::FutureExt;
 use rustc_hash::FxHashMap;
@@ -141,7 +148,14 @@ impl Dispatcher {
         Ok((ticket, [admit(calls, 1, "calls")?, admit(requests, size, "bytes")?]))
     }
 
-    async fn answer(&self, ticket: &Ticket, shares: [Share; 2], mut recv: RecvHalf, line: &Line, watch: &Watch) {
+    async fn answer(
+        &self,
+        ticket: &Ticket,
+        shares: [Share; 2],
+        mut recv: RecvHalf,
+        line: &Line,
+        watch: &Watch,
+    ) {
         let run = async {
             let _turn = match &self.admission.request_queue {
                 Some(queue) if ticket.size > SMALL_BYTES => Some(queue.take(ticket.size).await),

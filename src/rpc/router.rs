@@ -191,8 +191,12 @@ impl<S: Send + Sync + 'static> Router<S> {
             let (handler, state) = (handler.clone(), state.clone());
             Box::pin(async move {
                 let method = body::decode(std::mem::take(&mut request.message), request.body)?;
-                let context =
-                    Context { state, peer: request.peer.clone(), deadline: request.deadline, reply_room: request.reply_room.clone() };
+                let context = Context {
+                    state,
+                    peer: request.peer.clone(),
+                    deadline: request.deadline,
+                    reply_room: request.reply_room.clone(),
+                };
                 request.line.start().await?;
                 Ok(match handler(context, method, &mut request).await {
                     Ok(reply) => Response { message: encode(reply)?, ok: true },

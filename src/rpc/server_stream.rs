@@ -13,7 +13,10 @@ use futures::Stream;
 use tokio::sync::Mutex;
 
 use super::{Payload, admission::admit, envelope};
-use crate::{Error, RecvHalf, Result, SendHalf, budget::{Budget, Share}};
+use crate::{
+    Error, RecvHalf, Result, SendHalf,
+    budget::{Budget, Share},
+};
 
 /// What the caller of a streaming method sends, also as a [`Stream`] that ends after an error.
 /// [`StreamingMethod`](super::StreamingMethod) has an example.

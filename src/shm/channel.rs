@@ -91,7 +91,9 @@ impl Door {
         let mut retry = Retry::SOON;
         loop {
             match Self::bind(name) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists && Instant::now() < deadline => {
+                Err(error)
+                    if error.kind() == ErrorKind::AlreadyExists && Instant::now() < deadline =>
+                {
                     retry.pause().await;
                 }
                 result => return result,

@@ -3,6 +3,8 @@
 //! The socket does not tell while any child that the process forked still holds it, as the workers
 //! of a data loader do.
 
+#![allow(unsafe_code)]
+
 use std::{future::pending, os::fd::OwnedFd};
 
 use rustix::{
@@ -23,7 +25,12 @@ pub(super) enum PeerProcess {
 impl PeerProcess {
     pub(super) fn watch(id: Option<i32>) -> Self {
         match id.and_then(Pid::from_raw).map(|id| pidfd_open(id, PidfdFlags::empty())) {
-            Some(Ok(fd)) => AsyncFd::with_interest(fd, Interest::READABLE).map_or(Self::Unknown, Self::Watched),
+            Some(Ok(fd)) => {
+                // SAFETY: an `OwnedFd` keeps one open descriptor until it is dropped, and nothing here
+                // replaces it.
+                let watched = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
+                watched.map_or(Self::Unknown, Self::Watched)
+            }
             Some(Err(Errno::SRCH)) => Self::Ended,
             _ => Self::Unknown,
         }

@@ -69,7 +69,9 @@ impl Map {
             let len = PIECE.min(map.len() - offset);
             // SAFETY: this discards the contents of a private map. It is owned here, so nothing
             // borrows it, and it is never read again.
-            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, len) };
+            let _ = unsafe {
+                map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, len)
+            };
         }
     }
 

@@ -29,7 +29,9 @@ impl Storage {
     #[cfg(feature = "kv")]
     pub(super) fn buffer_len(&self) -> Option<usize> {
         match self {
-            Self::Own(part) if !matches!(*part.buffer, Buffer::Bytes(_)) => Some(part.buffer.bytes().len()),
+            Self::Own(part) if !matches!(*part.buffer, Buffer::Bytes(_)) => {
+                Some(part.buffer.bytes().len())
+            }
             _ => None,
         }
     }

@@ -98,7 +98,11 @@ impl fmt::Debug for Identity {
 fn alternative_names(certificate: &[u8]) -> Result<Vec<String>, X509Error> {
     let (_, certificate) = X509Certificate::from_der(certificate)?;
     let extension = certificate.subject_alternative_name()?;
-    Ok(extension.iter().flat_map(|names| &names.value.general_names).filter_map(general_name).collect())
+    Ok(extension
+        .iter()
+        .flat_map(|names| &names.value.general_names)
+        .filter_map(general_name)
+        .collect())
 }
 
 fn general_name(name: &GeneralName) -> Option<String> {

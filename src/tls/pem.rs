@@ -34,7 +34,9 @@ pub(super) struct Input {
 impl Input {
     pub(super) fn new(name: impl Into<String>, bytes: &[u8]) -> Result<Self> {
         let name = name.into();
-        let Ok(saved) = file::decode(bytes) else { return Err(Error::invalid(format!("{name} {NOT_TEXT}"))) };
+        let Ok(saved) = file::decode(bytes) else {
+            return Err(Error::invalid(format!("{name} {NOT_TEXT}")));
+        };
         // YAML and mail indent PEM, and joining files leaves byte order marks inside. There is room
         // for all of it, because growing would leave a copy of a secret in freed memory.
         let mut text = Zeroizing::new(String::with_capacity(saved.len() + 1));
@@ -84,7 +86,10 @@ impl Input {
             (TRUSTED, if wanted == "certificate" { UNTRUST } else { &certificate }),
             ("BEGIN X509 CERTIFICATE", "an old label; remove X509 from its BEGIN and END lines"),
             ("CERTIFICATE REQUEST-----", "a signing request; have the CA sign it"),
-            ("BEGIN PKCS7", "a PKCS #7 bundle; convert it with `openssl pkcs7 -print_certs -in OLD -out NEW`"),
+            (
+                "BEGIN PKCS7",
+                "a PKCS #7 bundle; convert it with `openssl pkcs7 -print_certs -in OLD -out NEW`",
+            ),
             ("OPENSSH PRIVATE KEY-----", "an SSH key; make a key with openssl"),
             ("DSA PRIVATE KEY-----", "a DSA key, which TLS 1.3 cannot use; make an ECDSA key"),
             ("PRIVATE KEY-----", &private_key),
@@ -94,7 +99,8 @@ impl Input {
             // "-----BEGIN" in base64, as a Kubernetes Secret holds it.
             ("LS0tLS1CRUdJT", "PEM inside base64; decode it with `base64 -d`"),
         ];
-        let mut found = kinds.iter().filter(|(marker, _)| self.text.contains(marker)).map(|(_, found)| found);
+        let mut found =
+            kinds.iter().filter(|(marker, _)| self.text.contains(marker)).map(|(_, found)| found);
         // It is there, but the parser did not see it, as when its line breaks became spaces or `\n`.
         if found.clone().any(|found| found.starts_with(&format!("a {wanted};"))) {
             return self.error(DAMAGED);
@@ -105,7 +111,10 @@ impl Input {
             None if self.text.trim().is_empty() => {
                 self.error(format!("is empty; it must hold a PEM {wanted}"))
             }
-            None => self.error(format!("holds no PEM {wanted}; expected a \"-----BEGIN {}-----\" line", wanted.to_uppercase())),
+            None => self.error(format!(
+                "holds no PEM {wanted}; expected a \"-----BEGIN {}-----\" line",
+                wanted.to_uppercase()
+            )),
         }
     }
 
@@ -124,7 +133,8 @@ pub(super) fn certified_key(
     let certificates = chain.certificates()?;
     let private = key.private_key()?;
     let secret = derive::hkdf(private.secret_der(), &[b"private key"]);
-    let problem = unsupported_kind(&private).unwrap_or("damaged, or of a kind or size that is not supported");
+    let problem =
+        unsupported_kind(&private).unwrap_or("damaged, or of a kind or size that is not supported");
     let signer = provider.key_provider.load_private_key(private).map_err(|_| {
         key.error(format!(
             "is {problem}; use ECDSA on P-256, P-384 or P-521, Ed25519, or a key of 2048 to 8192 bits from \

@@ -241,7 +241,8 @@ fn a_reason_from_the_peer_stays_one_short_line() {
 }
 
 /// PKCS #8 that names the algorithm, and has an empty key.
-const RSA_PSS_WITHOUT_NUMBERS: &str = "-----BEGIN PRIVATE KEY-----\nMBICAQAwCwYJKoZIhvcNAQEKBAA=\n-----END PRIVATE KEY-----\n";
+const RSA_PSS_WITHOUT_NUMBERS: &str =
+    "-----BEGIN PRIVATE KEY-----\nMBICAQAwCwYJKoZIhvcNAQEKBAA=\n-----END PRIVATE KEY-----\n";
 
 #[test]
 fn mixed_up_pem_files_are_named_and_never_quoted() {

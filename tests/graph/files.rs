@@ -52,7 +52,7 @@ fn no_edge_vanishes_and_none_is_guessed() {
         ("0,1\n-2,3\n", "\"-2\" is not a node id"),
         ("0,1\n2.5,3\n", "line 2"),
         ("0;1\n1.000;3\n", "line 2"),
-        ("0,5,6\n1,7,8\n", "counts the lines"),
+        ("0,5,6\n1,7,8\n2,5,8\n", "counts the lines"),
         ("a,b\nc,d\n", "not an edge"),
         (",node1,node2\n0,3,1\n2,12,0\n", "which columns"),
         ("# dst src\n1 3 0.5\n", "which columns"),

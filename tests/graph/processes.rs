@@ -1,8 +1,11 @@
 //! The graph store across processes.
 
-use std::{env, fs};
+use std::{env, fs, process::Stdio};
 
-use rustix::process::Signal;
+use rustix::{
+    io::{FdFlags, fcntl_setfd},
+    process::{PidfdFlags, PidfdGetfdFlags, Signal, getpid, pidfd_getfd, pidfd_open},
+};
 use tensorduct::safetensors;
 use tokio::process::Command;
 
@@ -110,6 +113,61 @@ async fn the_command_serves_files_and_leaves_nothing_when_killed() {
 
     let server = sandbox.start(&line);
     assert_eq!(attach(&name).await.features().await.unwrap().len(), 2);
-    server.wait().await.succeeds(&[&format!("listening on {name}")]);
+    let served = server.wait().await;
+    assert!(served.status.success() && served.stdout == format!("listening on {name}\n"));
+    assert!(served.stderr.starts_with("4 nodes and 2 edges, read as text"), "{served:?}");
     sandbox.run(&format!("{line} --nodes 9")).await.fails(&["\"feat\"", "9"]);
+}
+
+#[tokio::test]
+async fn a_dead_workers_child_does_not_keep_the_barrier_waiting() {
+    if let Ok(name) = env::var(WORKER_OF) {
+        let store = attach(&name).await;
+        // The child inherits a copy of each socket, as after a fork. It ends when the test does.
+        let is_socket = |fd: &i32| {
+            let target = fs::read_link(format!("/proc/self/fd/{fd}"));
+            target.is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
+        };
+        let this = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
+        let copies: Vec<_> = (3..256)
+            .filter(is_socket)
+            .map(|fd| pidfd_getfd(&this, fd, PidfdGetfdFlags::empty()).unwrap())
+            .collect();
+        copies.iter().for_each(|copy| fcntl_setfd(copy, FdFlags::empty()).unwrap());
+        let mut child = Command::new("tail");
+        child.arg(format!("--pid={}", std::os::unix::process::parent_id()));
+        child.args(["-f", "/dev/null"]).stdout(Stdio::null()).stderr(Stdio::null());
+        let _child = child.spawn().unwrap();
+        store.barrier().await.unwrap();
+        return tokio::time::sleep(process::PATIENCE).await;
+    }
+    let name = unique("forks");
+    let _server = StoreServer::publish(StoreSpec::new(&name, small_graph(), 2)).await.unwrap();
+    let store = attach(&name).await;
+    let worker = start_worker("a_dead_workers_child_does_not_keep_the_barrier_waiting", &name);
+    store.barrier().await.unwrap();
+    worker.signal(Signal::KILL);
+    let outcome = store.barrier_within(process::PATIENCE).await;
+    assert_eq!(fails(outcome, ErrorKind::PeerLost, &[]).rank(), Some(1));
+}
+
+#[tokio::test]
+async fn info_shows_how_a_file_is_read_and_its_errors_name_flags() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("rows.csv"), "4,4,1,2,3\n2,1,3,3,0\n").unwrap();
+    fs::write(sandbox.path("named.txt"), "made in 2020\nw a b\n9 0 1\n").unwrap();
+    let info = async |line: &str| sandbox.run(&format!("graph info --edges {line}")).await;
+    info("rows.csv").await.fails(&["--row-per-end", "--columns"]);
+    info("rows.csv --row-per-end").await.succeeds(&["5 nodes and 5 edges", "edge 0: 4 -> 2"]);
+    info("rows.csv --columns 0").await.fails(&["--columns takes two"]);
+    let counts = info("named.txt --skip-lines 1 --columns a,b --undirected --json").await.json();
+    assert_eq!((&counts["nodes"], &counts["edges"]), (&2.into(), &2.into()));
+}
+
+#[tokio::test]
+async fn edges_that_outgrow_the_address_space_are_an_error() {
+    let sandbox = Sandbox::new();
+    let setup = "ulimit -v 200000 && mkfifo edges && { yes 3,1 >edges 2>/dev/null & }";
+    let outcome = sandbox.start_after(setup, "graph info --edges edges").wait().await;
+    outcome.fails(&["not enough memory"]);
 }

@@ -114,3 +114,51 @@ async fn an_unseen_failed_push_fails_the_barrier_for_all() {
     fails(second, ErrorKind::Aborted, &["panicked"]);
     tokio::try_join!(a.barrier(), b.barrier()).unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_never_reaches_the_server_still_counts() {
+    for cut_off in [false, true] {
+        let rig = Rig::new(1, 2).await;
+        let (a, b) = tokio::join!(rig.client(0), rig.client(1));
+        rig.cluster.set_dark(CLIENT + 1, true);
+        let lost = async {
+            // Given up before the connection is, or ended by its loss.
+            let limit = ms(if cut_off { 100_000 } else { 10 });
+            let outcome = tokio::time::timeout(limit, b.barrier()).await;
+            assert!(!matches!(outcome, Ok(Ok(()))));
+        };
+        let mend = async {
+            sleep(ms(22_000)).await;
+            rig.cluster.set_dark(CLIENT + 1, false);
+        };
+        tokio::join!(lost, mend);
+        sleep(ms(10_000)).await;
+
+        let calls = async |kv: &Client, count| {
+            let mut passed = Vec::new();
+            for _ in 0..count {
+                passed.push(kv.barrier_within(ms(5000)).await.is_ok());
+            }
+            passed
+        };
+        let (first, second) = tokio::join!(calls(&a, 3), calls(&b, 2));
+        assert_eq!((first, second), (vec![false, true, true], vec![true, true]));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_server_0_and_a_lost_member_0_have_different_roles() {
+    let mut rig = Rig::new(1, 2).await;
+    let (_a, b) = tokio::join!(rig.client(0), rig.client(1));
+    rig.cluster.set_dark(CLIENT, true);
+    let error = b.barrier().await.unwrap_err();
+    assert_eq!((error.role(), error.rank()), (Some(Role::Member), Some(0)));
+
+    let _a = rig.client_on(CLIENT + 2, 0).await.unwrap();
+    let restart = async {
+        sleep(ms(1000)).await;
+        rig.restart(0, ServerConfig::new(2)).await;
+    };
+    let error = tokio::join!(b.barrier(), restart).0.unwrap_err();
+    assert_eq!((error.role(), error.rank()), (Some(Role::Server), Some(0)));
+}

@@ -11,18 +11,22 @@ mod access;
 mod barriers;
 #[cfg(feature = "cli")]
 mod commands;
+mod damage;
 mod faults;
+mod load;
 mod model;
+mod precision;
 mod processes;
 mod rules;
 mod snapshots;
 mod tables;
+mod versions;
 
 use std::net::SocketAddr;
 
 use common::{Cluster, fails, ms};
 use tensorduct::{
-    DType, Endpoint, Error, ErrorKind, Tensor,
+    DType, Endpoint, Error, ErrorKind, Role, Tensor,
     kv::{
         Access, Client, Init, Outcome, Placement, PushError, Rule, Server, ServerConfig, Table,
         TableSpec,

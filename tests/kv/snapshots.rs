@@ -11,7 +11,7 @@ use std::{
 
 use super::{rules::Reference, *};
 
-fn saving_to(directory: impl AsRef<Path>) -> ServerConfig {
+pub(super) fn saving_to(directory: impl AsRef<Path>) -> ServerConfig {
     ServerConfig::new(2).snapshot_directory(directory.as_ref())
 }
 
@@ -87,7 +87,8 @@ async fn a_save_destroys_neither_the_last_copy_of_a_table_nor_anyone_elses_files
 async fn a_save_that_cannot_write_leaves_the_last_snapshot() {
     let directory = tempfile::tempdir().unwrap();
     let own = |id: u8| directory.path().join(id.to_string());
-    let rig = Rig::with(&Cluster::simulated(1, 0.0), 2, |id| saving_to(own(id))).await;
+    let rig =
+        Rig::with(&Cluster::simulated(1, 0.0), 2, |id| saving_to(own(id)).keep_snapshots(1)).await;
     let kv = rig.client(0).await;
     let table = kv.create(column("t", 2).init(Init::Constant(1.0))).await.unwrap();
     kv.save("s").await.unwrap();

@@ -7,6 +7,7 @@ pub mod common;
 mod calls;
 mod failures;
 mod layers;
+mod replies;
 mod shutdown;
 mod streams;
 

@@ -21,6 +21,9 @@ pub struct Options {
     /// The first seed of each
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Run those of the KV store alone
+    #[arg(long)]
+    kv: bool,
 }
 
 #[derive(Default)]
@@ -32,15 +35,16 @@ struct Totals {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    let subjects = if options.kv { &[Subject::Kv][..] } else { &SUBJECTS };
     let next = AtomicU64::new(0);
     let totals = Mutex::new(Totals::default());
     let work = || {
         while let number = next.fetch_add(1, Relaxed)
             && number < options.count
         {
-            let seed = options.seed + number / 4;
+            let seed = options.seed + number / subjects.len() as u64;
             let replay = seed.is_multiple_of(REPLAY_EVERY);
-            let outcome = schedule::run(SUBJECTS[number as usize % 4], seed, replay);
+            let outcome = schedule::run(subjects[number as usize % subjects.len()], seed, replay);
             let mut totals = totals.lock().expect("no thread panics with it");
             match outcome {
                 Ok(trace) => {

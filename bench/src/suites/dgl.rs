@@ -2,11 +2,12 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
+use crate::command::{self, json_lines};
 use crate::report::{self, at_least, at_most};
 
 const MIB: f64 = (1 << 20) as f64;
@@ -22,10 +23,8 @@ pub struct Options {
 }
 
 pub fn kv(options: &Options) -> Result<()> {
-    let ours = |rows: u64, batch: u64| {
-        let run = tensorduct(&format!("kv bench --json --rows {rows} --batch {batch}"))?;
-        run.into_iter().next().context("kv bench printed nothing")
-    };
+    let program = command::build()?;
+    let ours = |rows, batch| command::kv_bench(&program, rows, batch);
     let mut runs = Vec::new();
     for _ in 0..options.repeats.get() {
         let dgl = options.script("dgl_kv.py", "--seconds 1 --repeats 1")?;
@@ -81,31 +80,6 @@ impl Options {
         };
         Ok([run("")?, run(crate::runner::ALLOCATOR)?].concat())
     }
-}
-
-/// Runs the `tensorduct` command of this checkout, building it if need be.
-fn tensorduct(args: &str) -> Result<Vec<Value>> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    json_lines(
-        Command::new("cargo")
-            .current_dir(root)
-            .args("run -q --release --features cli --".split(' '))
-            .args(args.split(' ')),
-    )
-}
-
-pub fn json_lines(command: &mut Command) -> Result<Vec<Value>> {
-    let output =
-        command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(
-        output.status.success(),
-        "{command:?} failed: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    Ok(String::from_utf8_lossy(&output.stdout)
-        .lines()
-        .filter_map(|line| serde_json::from_str(line).ok())
-        .collect())
 }
 
 pub fn best<'a>(lines: impl IntoIterator<Item = &'a Value>, key: &str) -> Option<f64> {

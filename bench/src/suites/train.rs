@@ -7,7 +7,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use tensorduct::ClusterKey;
 
-use super::dgl::{best, json_lines};
+use super::dgl::best;
+use crate::command::json_lines;
 use crate::helper::Helper;
 use crate::network::Network;
 use crate::report::{self, at_least, at_most};

@@ -106,7 +106,9 @@ fn info(args: &EdgeArgs, json: bool) -> Result<()> {
         }));
     }
     say(summary(&list))?;
-    first.iter().enumerate().try_for_each(|(id, (source, destination))| say(format!("edge {id}: {source} -> {destination}")))
+    first.iter().enumerate().try_for_each(|(id, (source, destination))| {
+        say(format!("edge {id}: {source} -> {destination}"))
+    })
 }
 
 /// The store's contents, and a line about its graph.
@@ -136,7 +138,12 @@ fn summary(list: &EdgeList) -> String {
         0 => String::new(),
         count => format!(" ({count} of them added, as reverses)"),
     };
-    format!("{} nodes and {} edges{reverses}, read as {}", list.num_nodes(), list.sources().len(), list.reading())
+    format!(
+        "{} nodes and {} edges{reverses}, read as {}",
+        list.num_nodes(),
+        list.sources().len(),
+        list.reading()
+    )
 }
 
 impl EdgeArgs {
@@ -152,8 +159,11 @@ impl EdgeArgs {
             options = options.undirected(self.undirected);
         }
         if let Some(columns) = &self.columns {
-            let [source, destination] = columns.split(',').map(str::trim).collect::<Vec<_>>()[..] else {
-                return Err(invalid(format!("--columns takes two, as in 0,2 or head,tail, and not {columns:?}")));
+            let [source, destination] = columns.split(',').map(str::trim).collect::<Vec<_>>()[..]
+            else {
+                return Err(invalid(format!(
+                    "--columns takes two, as in 0,2 or head,tail, and not {columns:?}"
+                )));
             };
             options = match (source.parse(), destination.parse()) {
                 (Ok(source), Ok(destination)) => options.columns(source, destination),

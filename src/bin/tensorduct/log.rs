@@ -20,7 +20,8 @@ pub(crate) fn start(verbose: bool) -> WorkerGuard {
         false => Targets::new().with_target("tensorduct::kv", Level::WARN),
     };
     // A thread of its own does the writing, so that a reader who has stopped cannot stop a server.
-    let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).finish(io::stderr());
+    let (writer, guard) =
+        NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).finish(io::stderr());
     let layer = tracing_subscriber::fmt::layer().with_writer(writer).log_internal_errors(false);
     tracing_subscriber::registry().with(layer).with(targets).init();
     guard

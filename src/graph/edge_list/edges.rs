@@ -50,7 +50,9 @@ impl Edges {
     pub(super) fn push(&mut self, [source, destination]: [i64; 2], undirected: bool) -> Result<()> {
         let greater = source.max(destination);
         if let Some(nodes) = self.stated_nodes.filter(|&nodes| greater as usize >= nodes) {
-            return Err(Error::invalid(format!("{greater} is not a node, in 0..{nodes}; ids count from 0")));
+            return Err(Error::invalid(format!(
+                "{greater} is not a node, in 0..{nodes}; ids count from 0"
+            )));
         }
         self.nodes = self.nodes.max(greater as usize + 1);
         if self.stated_undirected.unwrap_or(undirected) && source != destination {
@@ -115,7 +117,8 @@ fn grow<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
     let bytes = more.saturating_mul(size_of::<T>());
     // The kernel promises memory that it does not have, and kills whoever then uses it. Several
     // lists grow side by side, so each leaves room for the others.
-    let is_short = bytes > SMALL_BYTES && available_memory().is_some_and(|free| free / 4 < bytes as u64);
+    let is_short =
+        bytes > SMALL_BYTES && available_memory().is_some_and(|free| free / 4 < bytes as u64);
     if is_short || list.try_reserve_exact(more).is_err() {
         return Err(Error::new(ErrorKind::OutOfMemory, "there is not enough memory to hold it"));
     }

@@ -52,7 +52,8 @@ impl EdgeList {
     /// [`ErrorKind::OutOfMemory`].
     pub fn read(path: impl AsRef<Path>, options: &EdgeListOptions) -> Result<Self> {
         let path = path.as_ref();
-        let list = File::open(path).map_err(Error::from).and_then(|file| Self::parse(file, options));
+        let list =
+            File::open(path).map_err(Error::from).and_then(|file| Self::parse(file, options));
         list.map_err(|error| reading(path, error))
     }
 

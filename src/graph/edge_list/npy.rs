@@ -19,7 +19,12 @@ pub(super) const PREFIX_BYTES: usize = 12;
 const MAX_HEADER_BYTES: u32 = 10_000;
 
 /// Reads a file that begins with `prefix`, and says how.
-pub(super) fn read(input: impl Read, prefix: &[u8], options: &EdgeListOptions, edges: &mut Edges) -> Result<String> {
+pub(super) fn read(
+    input: impl Read,
+    prefix: &[u8],
+    options: &EdgeListOptions,
+    edges: &mut Edges,
+) -> Result<String> {
     let header_bytes = match *prefix {
         [.., 1, _, a, b, _, _] => u32::from_le_bytes([a, b, 0, 0]),
         [.., a, b, c, d] => u32::from_le_bytes([a, b, c, d]),
@@ -29,19 +34,25 @@ pub(super) fn read(input: impl Read, prefix: &[u8], options: &EdgeListOptions, e
         return Err(Error::invalid("its .npy header is damaged; save it again with numpy.save"));
     }
     if options.skip_lines.is_some_and(|count| count > 0) {
-        return Err(Error::invalid("it is a .npy array, which has no lines for EdgeListOptions::skip_lines"));
+        return Err(Error::invalid(
+            "it is a .npy array, which has no lines for EdgeListOptions::skip_lines",
+        ));
     }
     let mut input = BufReader::new(input);
     let file = NpyFile::new(&mut input).map_err(damaged)?;
     let &[rows, columns] = file.shape() else {
         let shape = file.shape();
-        return Err(Error::invalid(format!("its shape is {shape:?}, where edges have [E, 2] or [2, E]")));
+        return Err(Error::invalid(format!(
+            "its shape is {shape:?}, where edges have [E, 2] or [2, E]"
+        )));
     };
     let by_rows = has_row_per_end(rows, columns, options)?;
     let (width, count) = if by_rows { (rows, columns) } else { (columns, rows) };
     let ends = options.numbered_columns()?.unwrap_or([0, 1]).map(|end| end as u64);
     if ends.iter().any(|&end| end >= width) {
-        let text = format!("its shape is [{rows}, {columns}], so each edge has only {width} values, counted from 0");
+        let text = format!(
+            "its shape is [{rows}, {columns}], so each edge has only {width} values, counted from 0"
+        );
         return Err(Error::invalid(text));
     }
     if width.checked_mul(count).is_none() {
@@ -52,7 +63,11 @@ pub(super) fn read(input: impl Read, prefix: &[u8], options: &EdgeListOptions, e
     let mut ids = [Vec::new(), Vec::new()];
     let mut index = 0;
     for_each_value(file, |id| {
-        let (edge, place) = if ends_are_apart { (index % count, index / count) } else { (index / width, index % width) };
+        let (edge, place) = if ends_are_apart {
+            (index % count, index / count)
+        } else {
+            (index / width, index % width)
+        };
         index += 1;
         let Some(end) = ends.iter().position(|&end| end == place) else { return Ok(()) };
         let text = "an end is not a node id, which is a whole number from 0 that the array's type holds exactly";
@@ -63,10 +78,15 @@ pub(super) fn read(input: impl Read, prefix: &[u8], options: &EdgeListOptions, e
         return Err(Error::invalid("more follows its array; save the edges as one array"));
     }
     for (edge, (&source, &destination)) in ids[0].iter().zip(&ids[1]).enumerate() {
-        edges.push([source, destination], false).map_err(|error| error.context(format!("edge {edge}")))?;
+        edges
+            .push([source, destination], false)
+            .map_err(|error| error.context(format!("edge {edge}")))?;
     }
     let each = if by_rows { "rows" } else { "columns" };
-    Ok(format!("a NumPy array, with sources and destinations in {each} {} and {}", ends[0], ends[1]))
+    Ok(format!(
+        "a NumPy array, with sources and destinations in {each} {} and {}",
+        ends[0], ends[1]
+    ))
 }
 
 fn has_row_per_end(rows: u64, columns: u64, options: &EdgeListOptions) -> Result<bool> {
@@ -92,7 +112,10 @@ fn has_row_per_end(rows: u64, columns: u64, options: &EdgeListOptions) -> Result
 }
 
 /// Gives `visit` each value in the file's order, or `None` for one that is not an id.
-fn for_each_value(file: NpyFile<impl Read>, visit: impl FnMut(Option<i64>) -> Result<()>) -> Result<()> {
+fn for_each_value(
+    file: NpyFile<impl Read>,
+    visit: impl FnMut(Option<i64>) -> Result<()>,
+) -> Result<()> {
     let dtype = file.dtype();
     let kind = match &dtype {
         DType::Plain(plain) => Some((plain.type_char(), plain.size_field())),
@@ -107,9 +130,16 @@ fn for_each_value(file: NpyFile<impl Read>, visit: impl FnMut(Option<i64>) -> Re
         Some((TypeChar::Uint, 2)) => each(file, integer::<u16>, visit),
         Some((TypeChar::Uint, 4)) => each(file, integer::<u32>, visit),
         Some((TypeChar::Uint, 8)) => each(file, integer::<u64>, visit),
-        Some((TypeChar::Float, 4)) => each(file, |value: f32| float(value.into(), f32::MANTISSA_DIGITS), visit),
-        Some((TypeChar::Float, 8)) => each(file, |value: f64| float(value, f64::MANTISSA_DIGITS), visit),
-        _ => Err(Error::invalid(format!("its type is {}; save the ids with .astype(\"int64\")", dtype.descr()))),
+        Some((TypeChar::Float, 4)) => {
+            each(file, |value: f32| float(value.into(), f32::MANTISSA_DIGITS), visit)
+        }
+        Some((TypeChar::Float, 8)) => {
+            each(file, |value: f64| float(value, f64::MANTISSA_DIGITS), visit)
+        }
+        _ => Err(Error::invalid(format!(
+            "its type is {}; save the ids with .astype(\"int64\")",
+            dtype.descr()
+        ))),
     }
 }
 
@@ -135,6 +165,8 @@ fn float(value: f64, digits: u32) -> Option<i64> {
 fn damaged(error: io::Error) -> Error {
     match error.raw_os_error() {
         Some(_) => error.into(),
-        None => Error::caused(ErrorKind::InvalidInput, "its .npy data is damaged or cut short", error),
+        None => {
+            Error::caused(ErrorKind::InvalidInput, "its .npy data is damaged or cut short", error)
+        }
     }
 }

@@ -48,7 +48,11 @@ impl EdgeListOptions {
     }
 
     /// Picks the columns of the source and the destination by their names in the header, in any case.
-    pub fn named_columns(mut self, source: impl Into<String>, destination: impl Into<String>) -> Self {
+    pub fn named_columns(
+        mut self,
+        source: impl Into<String>,
+        destination: impl Into<String>,
+    ) -> Self {
         self.columns = Some(Columns::Named([source.into(), destination.into()]));
         self
     }

@@ -207,7 +207,8 @@ impl State {
         let worker = Worker { ticket: rand::random(), fate: Arc::default() };
         let (rank, membership) = self.admit(&worker).await?;
         let lengths = self.graph.arrays().map(Tensor::len);
-        let welcome = Welcome { ticket: worker.ticket, worker: rank, workers: self.workers, lengths };
+        let welcome =
+            Welcome { ticket: worker.ticket, worker: rank, workers: self.workers, lengths };
         let fds = self.arrays.each_ref().map(Sealed::fd);
         let left = reply(channel, &welcome, &fds).await.is_ok()
             && matches!(channel.recv::<()>().await, Ok(Some(_)));
@@ -249,7 +250,8 @@ impl State {
         fds: Vec<OwnedFd>,
     ) -> Result<()> {
         let mut workers = self.ranks.holders().into_iter();
-        let worker = workers.find(|(_, worker)| worker.ticket == ticket && worker.fate.get().is_none());
+        let worker =
+            workers.find(|(_, worker)| worker.ticket == ticket && worker.fate.get().is_none());
         let stranger =
             || Error::new(ErrorKind::PeerLost, "its server has been replaced; attach again");
         let (rank, _) = worker.ok_or_else(stranger)?;
@@ -259,7 +261,8 @@ impl State {
                 return reply(channel, &keys, &[]).await;
             }
             Request::Barrier(timeout) => {
-                let arrival = Arrival { rank, among: None, number, timeout: bounded(timeout), fault: None };
+                let arrival =
+                    Arrival { rank, among: None, number, timeout: bounded(timeout), fault: None };
                 tokio::select! {
                     // An arrival that was dropped at once must still count, and fail.
                     biased;

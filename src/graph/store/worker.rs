@@ -82,7 +82,14 @@ impl Store {
                 })??;
             let lengths = welcome.lengths;
             let graph = blocking(move || map_graph(fds, lengths)).await?;
-            Ok(Self(Arc::new(Inner { name: name.into(), graph, welcome, presence, process: std::process::id(), barriers: Calls::default() })))
+            Ok(Self(Arc::new(Inner {
+                name: name.into(),
+                graph,
+                welcome,
+                presence,
+                process: std::process::id(),
+                barriers: Calls::default(),
+            })))
         };
         attach.await.map_err(|error: Error| error.with_peer(peer(name)))
     }

@@ -62,7 +62,10 @@ impl Client {
             // another client may have completed the table and begun to use it.
             let lasting = matches!(
                 error.kind(),
-                ErrorKind::TooLarge | ErrorKind::OutOfMemory | ErrorKind::AlreadyExists | ErrorKind::NotFound
+                ErrorKind::TooLarge
+                    | ErrorKind::OutOfMemory
+                    | ErrorKind::AlreadyExists
+                    | ErrorKind::NotFound
             );
             let made = results.iter().filter_map(|(server, result)| match result {
                 Ok((info, true)) if lasting => Some(self.delete_shard(*server, info, true)),

@@ -137,7 +137,12 @@ impl Link {
 impl Link {
     /// `request`, to be handled at once.
     pub(super) fn address<T>(&self, request: T) -> Addressed<T> {
-        Addressed { incarnation: self.ends.incarnation, client: self.ends.client, after: 0, request }
+        Addressed {
+            incarnation: self.ends.incarnation,
+            client: self.ends.client,
+            after: 0,
+            request,
+        }
     }
 
     /// `request`, to be handled after the steps that are queued now.
@@ -146,13 +151,18 @@ impl Link {
     }
 
     /// Makes a call that is handled after the steps that are queued now.
-    pub(super) async fn call<T>(&self, request: T, patience: Patience) -> Result<<Addressed<T> as Method>::Reply>
+    pub(super) async fn call<T>(
+        &self,
+        request: T,
+        patience: Patience,
+    ) -> Result<<Addressed<T> as Method>::Reply>
     where
         Addressed<T>: Method<Error = Error>,
     {
         let call = self.address_after_steps(request);
         let after = call.after;
-        let stranded = self.abandoned.wait_for(|last| last.as_ref().is_some_and(|(step, _)| *step >= after));
+        let stranded =
+            self.abandoned.wait_for(|last| last.as_ref().is_some_and(|(step, _)| *step >= after));
         let (timeout, watches) = match patience {
             Patience::WhileProgressing => (bounded(Duration::MAX), true),
             Patience::Within(timeout) => (bounded(timeout), false),
@@ -175,7 +185,11 @@ impl Link {
     }
 
     /// Makes a call. The error does not name the server yet.
-    pub(super) async fn send<M: Method<Error = Error>>(&self, call: M, timeout: Duration) -> Result<M::Reply, CallError<Error>> {
+    pub(super) async fn send<M: Method<Error = Error>>(
+        &self,
+        call: M,
+        timeout: Duration,
+    ) -> Result<M::Reply, CallError<Error>> {
         if let Some(error) = lock(&self.steps).dead() {
             return Err(CallError::NotRun(error));
         }
@@ -212,8 +226,11 @@ impl Link {
                 continue;
             }
             // A server of the first release does not have that method.
-            let cause = asked.err().map(Error::from).filter(|error| error.kind() != ErrorKind::NotFound);
-            let cause = cause.unwrap_or_else(|| Error::new(ErrorKind::TimedOut, "the server is up, and has not replied"));
+            let cause =
+                asked.err().map(Error::from).filter(|error| error.kind() != ErrorKind::NotFound);
+            let cause = cause.unwrap_or_else(|| {
+                Error::new(ErrorKind::TimedOut, "the server is up, and has not replied")
+            });
             return cause.context(format!("the call made no progress for {period:?}"));
         }
     }

@@ -128,8 +128,15 @@ impl Client {
         }
         tasks.close();
         let room = Arc::new(Semaphore::new(WINDOW_KIB));
-        let inner =
-            Inner { links, rank, tasks, room, unseen: Arc::default(), pushes: Mutex::new(0), barriers: Calls::default() };
+        let inner = Inner {
+            links,
+            rank,
+            tasks,
+            room,
+            unseen: Arc::default(),
+            pushes: Mutex::new(0),
+            barriers: Calls::default(),
+        };
         Ok(Self { inner: Arc::new(inner), patience: Patience::WhileProgressing })
     }
 
@@ -249,7 +256,8 @@ impl Client {
         };
         // The server keeps the time, so that all members get one answer.
         let left = timeout.saturating_sub(began.elapsed());
-        let arrival = Barrier { ranks, timeout: left, fault: fault.clone(), number: Some(call.number()) };
+        let arrival =
+            Barrier { ranks, timeout: left, fault: fault.clone(), number: Some(call.number()) };
         let met = link.send(link.address(arrival), left + self.patience.limit()).await;
         // A server that has no session for this client has not counted the call.
         match &met {

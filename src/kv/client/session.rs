@@ -79,7 +79,8 @@ impl SessionTask {
             error = tasks.stopping() => Err(error),
             opened = open(&rpc, request, deadline) => opened,
         };
-        let Welcome { stream, incarnation, revision, .. } = opened.map_err(|error| blame(&rpc, server, error))?;
+        let Welcome { stream, incarnation, revision, .. } =
+            opened.map_err(|error| blame(&rpc, server, error))?;
         let link = Arc::new(Link::new(rpc, Ends { client, rank, server, incarnation, revision }));
         let task = Self { link: link.clone(), patience, breaks: 0, retry: AFTER_BREAKS };
         Ok((link, task.run(stream, tasks)))
@@ -98,7 +99,8 @@ impl SessionTask {
                 };
             }
         };
-        let error = tokio::select! { biased; error = tasks.stopping() => error, error = phases => error };
+        let error =
+            tokio::select! { biased; error = tasks.stopping() => error, error = phases => error };
         self.fail_with(error, Steps::kill);
     }
 
@@ -106,12 +108,15 @@ impl SessionTask {
         let settled_before = lock(&self.link.steps).settled();
         let error = match self.exchange(stream).await {
             Ok(()) => return Phase::Ended(closed()),
-            Err(CallError::Application(error)) if error.kind() != ErrorKind::Overloaded => return Phase::Ended(error),
+            Err(CallError::Application(error)) if error.kind() != ErrorKind::Overloaded => {
+                return Phase::Ended(error);
+            }
             Err(error) => Error::from(error),
         };
         tracing::debug!(server = self.link.ends.server, %error, "reconnecting");
         self.link.connected.store(false, Relaxed);
-        let is_stuck = self.work() == Work::Steps && lock(&self.link.steps).settled() == settled_before;
+        let is_stuck =
+            self.work() == Work::Steps && lock(&self.link.steps).settled() == settled_before;
         if is_stuck {
             self.breaks += 1;
         }
@@ -134,7 +139,9 @@ impl SessionTask {
         let settled = lock(&self.link.steps).settled();
         let request = Session { client, rank, incarnation: Some(incarnation), settled };
         match open(&self.link.rpc, request, Instant::now() + self.patience).await {
-            Ok(welcome) if welcome.remembered || !lock(&self.link.steps).any_sent() => Phase::Streaming(welcome.stream),
+            Ok(welcome) if welcome.remembered || !lock(&self.link.steps).any_sent() => {
+                Phase::Streaming(welcome.stream)
+            }
             // The new stream is dropped, so that the next one starts after these steps.
             Ok(_) => {
                 let error = Error::new(ErrorKind::PeerLost, "the server had forgotten this client");
@@ -202,9 +209,12 @@ impl SessionTask {
         let Answer::Done { number, error } = answer else {
             return Err(Error::protocol("the server sent a second welcome"));
         };
-        let outcome = error.map_or(Outcome::Applied, |error| Outcome::NotApplied(link.blame(error)));
+        let outcome =
+            error.map_or(Outcome::Applied, |error| Outcome::NotApplied(link.blame(error)));
         let settled = lock(&link.steps).answer(number, outcome);
-        link.report(settled.ok_or_else(|| Error::protocol(format!("the server answered step {number} out of turn")))?);
+        link.report(settled.ok_or_else(|| {
+            Error::protocol(format!("the server answered step {number} out of turn"))
+        })?);
         if self.work() == Work::Over {
             link.work.notify_one();
         }
@@ -251,7 +261,8 @@ async fn open(rpc: &rpc::Client, request: Session, deadline: Instant) -> Result<
 }
 
 async fn greet(rpc: &rpc::Client, request: Session) -> Result<Welcome, CallError<Error>> {
-    let (sender, mut receiver) = rpc.with_timeout(Duration::MAX).stream_without_deadline(request).await?;
+    let (sender, mut receiver) =
+        rpc.with_timeout(Duration::MAX).stream_without_deadline(request).await?;
     match receiver.recv().await? {
         Some(Answer::Welcome { incarnation, remembered, revision }) => {
             Ok(Welcome { stream: (sender, receiver), incarnation, revision, remembered })

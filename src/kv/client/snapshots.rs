@@ -13,8 +13,8 @@ use crate::{
     kv::{
         SnapshotVersion,
         protocol::{
-            Commit, DeleteSnapshot, Finish, ListSnapshots, REVISION, ReadManifest, Restore, Save, Stage, TableRef,
-            WriteShards,
+            Commit, DeleteSnapshot, Finish, ListSnapshots, REVISION, ReadManifest, Restore, Save,
+            Stage, TableRef, WriteShards,
         },
         snapshot::{Format, Manifest, SavedShard, SavedTable, file_name},
     },
@@ -75,7 +75,8 @@ impl Client {
         let mut manifest = plan(&tables, format, version, self.links().len());
 
         let writes = self.links().iter().map(|link| write(link, name, &manifest, &tables));
-        let written: Result<Vec<_>> = join_all(writes.collect::<Vec<_>>()).await.into_iter().collect();
+        let written: Result<Vec<_>> =
+            join_all(writes.collect::<Vec<_>>()).await.into_iter().collect();
         let mut checksums = match written {
             Ok(checksums) => checksums.into_iter().map(Vec::into_iter).collect::<Vec<_>>(),
             Err(error) => return Err(self.discard(name, version, error).await),
@@ -92,18 +93,25 @@ impl Client {
             }
             Err(error) => return Err(error),
         };
-        let finishes: Vec<_> = self.links().iter().map(|link| finish(link, name, &manifest)).collect();
+        let finishes: Vec<_> =
+            self.links().iter().map(|link| finish(link, name, &manifest)).collect();
         let mut unrelated = Vec::new();
         for (server, finished) in join_all(finishes).await.into_iter().enumerate() {
             match finished {
                 Ok(versions) if server == 0 => unrelated = versions,
                 Ok(_) => {}
-                Err(error) => tracing::warn!(%error, "the snapshot is saved, but a server has not tidied up"),
+                Err(error) => {
+                    tracing::warn!(%error, "the snapshot is saved, but a server has not tidied up")
+                }
             }
         }
         if !unrelated.is_empty() {
             let versions = list(&unrelated);
-            tracing::warn!(name, versions, "saved tables that did not come from these versions, which are kept");
+            tracing::warn!(
+                name,
+                versions,
+                "saved tables that did not come from these versions, which are kept"
+            );
         }
         Ok(SaveReport { version, unrelated })
     }
@@ -156,7 +164,10 @@ impl Client {
         let mut absences = Vec::new();
         // One at a time, since they may share a directory.
         for link in self.links() {
-            match link.call(DeleteSnapshot { name: name.to_owned(), version }, Patience::UNLIMITED).await {
+            match link
+                .call(DeleteSnapshot { name: name.to_owned(), version }, Patience::UNLIMITED)
+                .await
+            {
                 Err(error) if error.kind() == ErrorKind::NotFound => absences.push(error),
                 result => result?,
             }
@@ -166,33 +177,47 @@ impl Client {
 
     async fn load(&self, name: &str, version: Option<u64>) -> Result<Vec<Table>> {
         self.settle().await;
-        let manifest = self.link(0).call(ReadManifest { name: name.to_owned(), version }, self.patience).await?;
+        let manifest = self
+            .link(0)
+            .call(ReadManifest { name: name.to_owned(), version }, self.patience)
+            .await?;
         manifest.check()?;
         if manifest.format != Format::FIRST {
             // An older server would not check its files.
             self.links().iter().try_for_each(|link| link.check_recent())?;
         }
-        let loads = self.links().iter().zip(manifest.place(self.links().len())?).map(|(link, rows)| {
-            let request = link.address_after_steps(Restore { name: name.to_owned(), manifest: manifest.clone(), rows });
-            async move {
-                let load = async {
-                    let (sender, mut receiver) = link.rpc.stream_without_deadline(request).await?;
-                    receiver.recv().await?.ok_or_else(|| Error::protocol("the server loaded nothing"))?;
-                    Ok((link, sender, receiver))
-                };
-                load.await.map_err(|error| link.blame(error))
-            }
-        });
+        let loads =
+            self.links().iter().zip(manifest.place(self.links().len())?).map(|(link, rows)| {
+                let request = link.address_after_steps(Restore {
+                    name: name.to_owned(),
+                    manifest: manifest.clone(),
+                    rows,
+                });
+                async move {
+                    let load = async {
+                        let (sender, mut receiver) =
+                            link.rpc.stream_without_deadline(request).await?;
+                        receiver
+                            .recv()
+                            .await?
+                            .ok_or_else(|| Error::protocol("the server loaded nothing"))?;
+                        Ok((link, sender, receiver))
+                    };
+                    load.await.map_err(|error| link.blame(error))
+                }
+            });
         let loaded = try_join_all(loads.collect::<Vec<_>>()).await?;
         let mut switches = Vec::new();
         for (link, mut sender, mut receiver) in loaded {
             switches.push(async move {
                 let sent = sender.send(()).await;
-                sent.and(receiver.recv().await.map_err(Error::from)).map_err(|error| link.blame(error))
+                sent.and(receiver.recv().await.map_err(Error::from))
+                    .map_err(|error| link.blame(error))
             });
         }
         join_all(switches).await.into_iter().collect::<Result<Vec<_>>>()?;
-        let opens: Vec<_> = manifest.tables.iter().map(|table| self.table(&table.definition.name)).collect();
+        let opens: Vec<_> =
+            manifest.tables.iter().map(|table| self.table(&table.definition.name)).collect();
         try_join_all(opens).await
     }
 
@@ -222,7 +247,15 @@ fn plan(tables: &[Table], format: Format, version: u64, servers: usize) -> Manif
         });
         SavedTable { definition: table.layout.definition.clone(), shards: shards.collect() }
     });
-    Manifest { format, version, servers, tables: saved.collect(), saved_at: None, parents: Vec::new(), checksum: None }
+    Manifest {
+        format,
+        version,
+        servers,
+        tables: saved.collect(),
+        saved_at: None,
+        parents: Vec::new(),
+        checksum: None,
+    }
 }
 
 /// Has one server write its shards. Returns their checksums in order, if the format has any.
@@ -230,7 +263,8 @@ async fn write(link: &Link, name: &str, manifest: &Manifest, tables: &[Table]) -
     let version = manifest.version;
     let mut here: Vec<(usize, TableRef)> = Vec::new();
     for (index, table) in tables.iter().enumerate() {
-        let shard = table.layout.shards.iter().find(|shard| shard.server == link.ends.server as usize);
+        let shard =
+            table.layout.shards.iter().find(|shard| shard.server == link.ends.server as usize);
         here.extend(shard.map(|shard| (index, shard.table.clone())));
     }
     if manifest.format == Format::FIRST {
@@ -238,7 +272,9 @@ async fn write(link: &Link, name: &str, manifest: &Manifest, tables: &[Table]) -
         return Ok(Vec::new());
     }
     let count = here.len();
-    let checksums = link.call(WriteShards { name: name.to_owned(), version, tables: here }, Patience::UNLIMITED).await?;
+    let checksums = link
+        .call(WriteShards { name: name.to_owned(), version, tables: here }, Patience::UNLIMITED)
+        .await?;
     if checksums.len() != count {
         return Err(link.blame(Error::protocol("the server did not give a checksum for each file")));
     }

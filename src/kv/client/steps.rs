@@ -175,7 +175,10 @@ mod tests {
         assert_eq!(steps.answer(1, Outcome::Applied).unwrap().last, Some(1));
 
         let killed = steps.kill(Error::invalid(""));
-        assert!(matches!(killed.steps[..], [(_, Outcome::Unknown(_)), (_, Outcome::NotApplied(_))]));
+        assert!(matches!(
+            killed.steps[..],
+            [(_, Outcome::Unknown(_)), (_, Outcome::NotApplied(_))]
+        ));
         assert!(matches!(steps.add(None, None).steps[..], [(_, Outcome::NotApplied(_))]));
         assert_eq!((steps.settled(), steps.work()), (3, Work::Nothing));
     }

@@ -2,7 +2,10 @@
 
 use bytemuck::{Pod, bytes_of, cast_slice_mut, pod_read_unaligned};
 
-use crate::{Result, SharedTensor, TensorMut, TensorSpec, kv::{columns::ROUNDING, rounding::dithers}};
+use crate::{
+    Result, SharedTensor, TensorMut, TensorSpec,
+    kv::{columns::ROUNDING, rounding::dithers},
+};
 
 /// Rows of bytes. Another process may be writing a shared one, so access is by copying.
 #[derive(Debug)]
@@ -104,7 +107,8 @@ impl<'a> Rounding<'a> {
     ) -> (&'a mut [(&'static str, Column)], Self) {
         let has_it = columns.last().is_some_and(|(name, _)| *name == ROUNDING);
         let (others, last) = columns.split_at_mut(columns.len() - usize::from(has_it));
-        let updates = last.first_mut().and_then(|(_, column)| column.private_bytes()).map(cast_slice_mut);
+        let updates =
+            last.first_mut().and_then(|(_, column)| column.private_bytes()).map(cast_slice_mut);
         (others, Self { updates, first_row })
     }
 

@@ -15,8 +15,9 @@ use crate::{
     barrier::Arrival,
     kv::{
         protocol::{
-            Addressed, Barrier, Busy, Commit, Create, Delete, DeleteSnapshot, Describe, Finish, ListSnapshots, Pass, Pull,
-            ReadManifest, Restore, Save, ShardInfo, Share, Shutdown, WriteShards, check_batch,
+            Addressed, Barrier, Busy, Commit, Create, Delete, DeleteSnapshot, Describe, Finish,
+            ListSnapshots, Pass, Pull, ReadManifest, Restore, Save, ShardInfo, Share, Shutdown,
+            WriteShards, check_batch,
         },
         snapshot::Format,
     },
@@ -59,17 +60,27 @@ pub(super) fn router(state: Arc<State>) -> Router<State> {
             })
         })
         .method(|context, call: Addressed<Commit>| {
-            on_snapshots(context, call, |all, Commit { name, manifest }| all.commit(&name, manifest))
+            on_snapshots(context, call, |all, Commit { name, manifest }| {
+                all.commit(&name, manifest)
+            })
         })
         .method(|context, call: Addressed<Finish>| {
-            on_snapshots(context, call, |all, Finish { name, manifest }| all.finish(&name, &manifest))
+            on_snapshots(context, call, |all, Finish { name, manifest }| {
+                all.finish(&name, &manifest)
+            })
         })
         .method(|context, call: Addressed<ReadManifest>| {
-            on_snapshots(context, call, |all, ReadManifest { name, version }| all.manifest(&name, version))
+            on_snapshots(context, call, |all, ReadManifest { name, version }| {
+                all.manifest(&name, version)
+            })
         })
-        .method(|context, call: Addressed<ListSnapshots>| on_snapshots(context, call, |all, _| all.directory()?.list()))
+        .method(|context, call: Addressed<ListSnapshots>| {
+            on_snapshots(context, call, |all, _| all.directory()?.list())
+        })
         .method(|context, call: Addressed<DeleteSnapshot>| {
-            on_snapshots(context, call, |all, DeleteSnapshot { name, version }| all.delete(&name, version))
+            on_snapshots(context, call, |all, DeleteSnapshot { name, version }| {
+                all.delete(&name, version)
+            })
         })
         .method(|context, call: Addressed<Shutdown>| async move {
             admit(&context, call, Access::Admin, None).await?;
@@ -141,7 +152,8 @@ async fn pull(context: Context<State>, call: Addressed<Pull>) -> Result<Tensor> 
 
 async fn barrier(context: Context<State>, call: Addressed<Barrier>) -> Result<()> {
     let (state, client) = (context.state(), call.client);
-    let Barrier { ranks, timeout, fault, number } = admit(&context, call, Access::Write, None).await?;
+    let Barrier { ranks, timeout, fault, number } =
+        admit(&context, call, Access::Write, None).await?;
     let rank = state.sessions.rank_of(client)?;
     let arrival = Arrival { rank, among: ranks, number, timeout: bounded(timeout), fault };
     state.sessions.members.arrive(arrival).await

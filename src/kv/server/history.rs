@@ -40,7 +40,12 @@ impl History {
     }
 
     /// `tables` were restored from the last of `versions`, and that came from the others.
-    pub(super) fn note_restored(&mut self, name: &str, versions: Vec<Parent>, tables: &Generations) {
+    pub(super) fn note_restored(
+        &mut self,
+        name: &str,
+        versions: Vec<Parent>,
+        tables: &Generations,
+    ) {
         for Parent { version, fingerprint } in versions {
             self.note_written(name, version, tables.clone());
             self.note_committed(name, version, fingerprint);

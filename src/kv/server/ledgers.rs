@@ -113,7 +113,8 @@ impl Sessions {
             });
             *sweep_at = all.len() * 2 + 64;
         }
-        let standing = Mutex::new(Standing { rank: None, since: Instant::now(), remembered: !returning });
+        let standing =
+            Mutex::new(Standing { rank: None, since: Instant::now(), remembered: !returning });
         let new = || {
             Arc::new(Ledger {
                 failures: Arc::default(),
@@ -134,7 +135,12 @@ impl Sessions {
     }
 
     /// Gives `rank` to `client`, whose session is on `stream`.
-    pub(super) async fn claim(&self, rank: u32, client: ClientId, stream: Watch) -> Result<Membership> {
+    pub(super) async fn claim(
+        &self,
+        rank: u32,
+        client: ClientId,
+        stream: Watch,
+    ) -> Result<Membership> {
         let claim = self.ranks.claim(rank, |holder| holder.client == client).await?;
         let last = claim.grant(RankHolder { client, stream }).map(|holder| holder.client);
         if let Some(replaced) = last.filter(|&last| last != client)

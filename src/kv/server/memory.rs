@@ -35,7 +35,9 @@ pub(super) fn claim(buffers: Vec<&mut [u8]>) -> Result<()> {
             && left as u64 > usable
         {
             let usable = usable + (total - left) as u64;
-            let text = format!("it needs {total} bytes here, and this host can spare {usable}; free memory or use more servers");
+            let text = format!(
+                "it needs {total} bytes here, and this host can spare {usable}; free memory or use more servers"
+            );
             return Err(Error::new(ErrorKind::OutOfMemory, text));
         }
         for page in step.chunks_mut(PAGE) {

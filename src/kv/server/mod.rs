@@ -21,7 +21,9 @@ pub use config::{Access, ServerConfig, StartSnapshot};
 use state::State;
 
 use super::{SERVICE, TableSpec, protocol::Create};
-use crate::{Endpoint, Error, Result, SharedTensor, ToAddress, rpc, sync::blocking, tensor::available_memory};
+use crate::{
+    Endpoint, Error, Result, SharedTensor, ToAddress, rpc, sync::blocking, tensor::available_memory,
+};
 
 /// The default for [`ServerConfig::call_memory`], where memory is plentiful.
 const CALL_MEMORY: u64 = 1 << 30;
@@ -60,14 +62,17 @@ impl Server {
             return Err(Error::invalid("keep_snapshots must be at least 1"));
         }
         // The default limit on tables leaves this tenth.
-        let default = || available_memory().map_or(CALL_MEMORY, |bytes| CALL_MEMORY.min(bytes / 10));
+        let default =
+            || available_memory().map_or(CALL_MEMORY, |bytes| CALL_MEMORY.min(bytes / 10));
         let call_memory = config.call_memory.unwrap_or_else(default);
         let start = config.start_snapshot.clone();
         let state = Arc::new(State::new(config, call_memory, endpoint.service_tasks()));
         if let Some(start) = start {
             let snapshots = state.snapshots.clone();
             let doing = format!("cannot start from the snapshot {:?}", start.name);
-            blocking(move || snapshots.start_from(&start)).await.map_err(|error| error.context(doing))?;
+            blocking(move || snapshots.start_from(&start))
+                .await
+                .map_err(|error| error.context(doing))?;
         }
         let rpc = handlers::router(state.clone()).serve_service(endpoint, address, SERVICE).await?;
         Ok(Self { rpc, state })

@@ -6,10 +6,7 @@ use rustc_hash::FxHashMap;
 use super::column::{Column, Rounding};
 use crate::{
     Error, ErrorKind, Result,
-    kv::{
-        Rule,
-        number::Number,
-    },
+    kv::{Rule, number::Number},
 };
 
 /// The rows of a push without repeats, and for each pushed row its place among them.

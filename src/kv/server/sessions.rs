@@ -39,7 +39,9 @@ pub(super) async fn serve(
         let _turn = ledger.failures.lock().await;
         ledger.applied.set(settled.max(ledger.applied.get()));
     }
-    outputs.send(Answer::Welcome { incarnation: state.incarnation, remembered, revision: REVISION }).await?;
+    outputs
+        .send(Answer::Welcome { incarnation: state.incarnation, remembered, revision: REVISION })
+        .await?;
 
     loop {
         let (step, room) = tokio::select! {
@@ -61,7 +63,10 @@ pub(super) async fn serve(
 }
 
 /// Receives the next step once there is memory for it.
-async fn next_step(state: &State, inputs: &mut Inputs<Step>) -> Result<(Option<Step>, Option<Share>)> {
+async fn next_step(
+    state: &State,
+    inputs: &mut Inputs<Step>,
+) -> Result<(Option<Step>, Option<Share>)> {
     let size = inputs.next_size().await?;
     let room = if size > SMALL_BYTES { Some(state.row_memory.take(size).await) } else { None };
     Ok((inputs.recv().await?, room))

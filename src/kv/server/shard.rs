@@ -57,13 +57,20 @@ impl Shard {
         // A tensor that nothing else holds becomes the table, unless it is a part of a larger one,
         // all of which it would keep.
         let (adopted, init) = match init {
-            Init::Tensor(tensor) if !definition.shared && tensor.spans_its_memory() => match tensor.try_into_mut() {
-                Ok(owned) => (Some(owned), Init::Zeros),
-                Err(tensor) => (None, Init::Tensor(tensor)),
-            },
+            Init::Tensor(tensor) if !definition.shared && tensor.spans_its_memory() => {
+                match tensor.try_into_mut() {
+                    Ok(owned) => (Some(owned), Init::Zeros),
+                    Err(tensor) => (None, Init::Tensor(tensor)),
+                }
+            }
             init => (None, init),
         };
-        let mut shard = Self { rule: definition.rule.clone(), function, rows: rows.clone(), columns: Vec::new() };
+        let mut shard = Self {
+            rule: definition.rule.clone(),
+            function,
+            rows: rows.clone(),
+            columns: Vec::new(),
+        };
         let is_adopted = adopted.is_some();
         if let Some(tensor) = adopted {
             shard.columns.push((plan[0].0, Column::Private(tensor)));
@@ -176,7 +183,12 @@ impl Drop for Shard {
 }
 
 /// Adds to a table of half precision, rounding so that small additions are not lost.
-fn add_halves<T: Number>(values: &mut Column, rounding: &mut Rounding<'_>, rows: impl Iterator<Item = usize>, pushed: &[T]) {
+fn add_halves<T: Number>(
+    values: &mut Column,
+    rounding: &mut Rounding<'_>,
+    rows: impl Iterator<Item = usize>,
+    pushed: &[T],
+) {
     let row_bytes = values.spec().row_bytes();
     for (row, update) in rows.zip(pushed.chunks_exact(row_bytes / size_of::<T>())) {
         let updates = update.iter().zip(rounding.next_update(row));

@@ -18,7 +18,9 @@ use crate::{
     kv::{
         Init, SnapshotDirectory,
         protocol::{Stage, TableRef},
-        snapshot::{BLOCK_BYTES, Folder, Format, Manifest, Parent, ShardWriter, file_name, read_shard},
+        snapshot::{
+            BLOCK_BYTES, Folder, Format, Manifest, Parent, ShardWriter, file_name, read_shard,
+        },
     },
     sync::lock,
     text::list,
@@ -53,14 +55,18 @@ impl Snapshots {
                 let _turn = lock(&self.changing);
                 folder.begin()
             }
-            Stage::Write { version, tables } => self.write(name, version, Format::FIRST, &tables).map(|_| version),
+            Stage::Write { version, tables } => {
+                self.write(name, version, Format::FIRST, &tables).map(|_| version)
+            }
             Stage::Commit(manifest) => self.commit(name, manifest).map(|manifest| manifest.version),
             Stage::Prune(version) => self.prune(name, version, None).map(|_| version),
             Stage::Discard(version) => {
                 // The empty directory keeps the number from being used again, which would let the
                 // stragglers of this save spoil the next.
                 let _turn = lock(&self.changing);
-                if lock(&self.tables.history).forget(name, version) && folder.manifest_of(version).is_err() {
+                if lock(&self.tables.history).forget(name, version)
+                    && folder.manifest_of(version).is_err()
+                {
                     folder.remove_shards(version)?;
                 }
                 Ok(version)
@@ -86,7 +92,8 @@ impl Snapshots {
             // Server 0 picks the number from its own disk, which may have been replaced.
             if path.is_file() {
                 lock(&self.tables.history).forget(name, version);
-                let text = format!("{path:?} is from an earlier save, which server 0 does not have");
+                let text =
+                    format!("{path:?} is from an earlier save, which server 0 does not have");
                 return Err(Error::new(ErrorKind::AlreadyExists, text));
             }
             files.push((entry, path));
@@ -107,7 +114,11 @@ impl Snapshots {
         manifest.parents = lock(&self.tables.history).parents(name, manifest.version);
         manifest.checksum = (manifest.format != Format::FIRST).then(|| manifest.fingerprint());
         folder.publish(&manifest)?;
-        lock(&self.tables.history).note_committed(name, manifest.version, Some(manifest.fingerprint()));
+        lock(&self.tables.history).note_committed(
+            name,
+            manifest.version,
+            Some(manifest.fingerprint()),
+        );
         Ok(manifest)
     }
 
@@ -151,14 +162,21 @@ impl Snapshots {
         }
         if !unrelated.is_empty() {
             let versions = list(&unrelated);
-            tracing::warn!(name, versions, "kept versions of a snapshot that the tables did not come from");
+            tracing::warn!(
+                name,
+                versions,
+                "kept versions of a snapshot that the tables did not come from"
+            );
         }
         Ok(unrelated)
     }
 
     fn check_may_replace(&self, old: &Manifest, new: &Manifest) -> Result<()> {
         if old.version >= new.version {
-            return Err(Error::new(ErrorKind::AlreadyExists, "a later save of this name finished first"));
+            return Err(Error::new(
+                ErrorKind::AlreadyExists,
+                "a later save of this name finished first",
+            ));
         }
         // Servers that restarted empty must not hide the version that would refill them.
         let is_kept = |name: &str| new.tables.iter().any(|table| table.definition.name == name);
@@ -166,7 +184,9 @@ impl Snapshots {
         match names.find(|name| !is_kept(name) && !self.tables.was_deleted(name)) {
             Some(name) => Err(Error::new(
                 ErrorKind::AlreadyExists,
-                format!("the snapshot holds table {name:?}, which this save lacks; restore it first, or save under another name"),
+                format!(
+                    "the snapshot holds table {name:?}, which this save lacks; restore it first, or save under another name"
+                ),
             )),
             None => Ok(()),
         }
@@ -180,7 +200,12 @@ impl Snapshots {
     }
 
     /// Builds this server's shard of each table, from whichever files hold its `rows`.
-    pub(super) fn load(&self, name: &str, mut manifest: Manifest, rows: Vec<Range<usize>>) -> Result<Loaded> {
+    pub(super) fn load(
+        &self,
+        name: &str,
+        mut manifest: Manifest,
+        rows: Vec<Range<usize>>,
+    ) -> Result<Loaded> {
         let folder = self.folder(name)?;
         // A client of the first release passes a manifest on without the fields that it lacks.
         if manifest.format != Format::FIRST && manifest.checksum.is_none() {
@@ -242,7 +267,8 @@ impl Snapshots {
     fn explain_no_room(&self, error: Error, manifest: &Manifest) -> Error {
         let names = manifest.tables.iter().map(|table| &table.definition.name);
         let live = list(names.filter(|name| self.tables.has(name)).map(|name| format!("{name:?}")));
-        if live.is_empty() || !matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::OutOfMemory) {
+        if live.is_empty() || !matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::OutOfMemory)
+        {
             return error;
         }
         error.note(&format!(
@@ -255,7 +281,12 @@ impl Snapshots {
     }
 
     fn root(&self) -> Result<&Path> {
-        let none = || Error::new(ErrorKind::Refused, "the server has no snapshot directory; start it with one");
+        let none = || {
+            Error::new(
+                ErrorKind::Refused,
+                "the server has no snapshot directory; start it with one",
+            )
+        };
         self.tables.config.snapshots.as_deref().ok_or_else(none)
     }
 }
@@ -267,7 +298,9 @@ fn write_shard(entry: &Entry, path: &Path, format: Format) -> Result<u32> {
     let shard = entry.shard.blocking_read();
     for name in writer.columns() {
         match shard.column(name).expect("a shard has the columns of its definition") {
-            Column::Private(tensor) => tensor.bytes().chunks(BLOCK_BYTES).try_for_each(|block| writer.append(block))?,
+            Column::Private(tensor) => {
+                tensor.bytes().chunks(BLOCK_BYTES).try_for_each(|block| writer.append(block))?
+            }
             // Another process may be writing it, so the bytes that are summed must be a copy.
             Column::Shared(tensor) => {
                 let len = tensor.spec().byte_len();
@@ -303,7 +336,10 @@ fn fill_shard(shard: &mut Shard, folder: &Folder, manifest: &Manifest, index: us
             let start = block_start.max(common.start * width);
             let end = (block_start + block.len()).min(common.end * width);
             if start < end {
-                column.store(start - ours.start * width, &block[start - block_start..end - block_start]);
+                column.store(
+                    start - ours.start * width,
+                    &block[start - block_start..end - block_start],
+                );
             }
         })?;
     }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use super::{config::ServerConfig, ledgers::Sessions, sharing::Sharing, snapshots::Snapshots, tables::Tables};
+use super::{
+    config::ServerConfig, ledgers::Sessions, sharing::Sharing, snapshots::Snapshots, tables::Tables,
+};
 use crate::{Error, ErrorKind, Result, budget::Budget, pipe::ServiceTasks};
 
 pub(super) struct State {

@@ -86,10 +86,17 @@ impl Entry {
         let count = self.non_finite.fetch_add(1, Relaxed) + 1;
         // A run that has diverged pushes nothing else, and must not flood the log.
         if count.is_power_of_two() {
-            tracing::warn!(table = name, count, refused = refuses, "a push holds a NaN or an infinity");
+            tracing::warn!(
+                table = name,
+                count,
+                refused = refuses,
+                "a push holds a NaN or an infinity"
+            );
         }
         if *refuses {
-            return Err(Error::invalid(format!("table {name:?} refuses a push that holds a NaN or an infinity")));
+            return Err(Error::invalid(format!(
+                "table {name:?} refuses a push that holds a NaN or an infinity"
+            )));
         }
         Ok(())
     }
@@ -124,14 +131,15 @@ impl Tables {
                 entry.complete.fetch_or(init.is_none(), Relaxed);
                 return Ok((entry, false));
             }
-            let show = |Definition { dtype, shape, rule, shared, refuse_non_finite, .. }: &Definition,
-                        rows: &Range<usize>| {
-                format!(
-                    "{dtype}{shape:?}{}{}, {rule:?}, rows {rows:?} here",
-                    if *shared { ", shared" } else { "" },
-                    if *refuse_non_finite { ", refusing NaN" } else { "" }
-                )
-            };
+            let show =
+                |Definition { dtype, shape, rule, shared, refuse_non_finite, .. }: &Definition,
+                 rows: &Range<usize>| {
+                    format!(
+                        "{dtype}{shape:?}{}{}, {rule:?}, rows {rows:?} here",
+                        if *shared { ", shared" } else { "" },
+                        if *refuse_non_finite { ", refusing NaN" } else { "" }
+                    )
+                };
             let (had, asked) = (show(&old.definition, &old.rows), show(&definition, &rows));
             let text = format!("table {:?} exists as ({had}), not ({asked})", definition.name);
             return Err(Error::new(ErrorKind::AlreadyExists, text));
@@ -166,15 +174,24 @@ impl Tables {
             let text = format!("table {name:?} needs {bytes} bytes here, and {used} of the memory limit of {limit} are in use");
             Error::new(ErrorKind::TooLarge, text)
         })?;
-        let mut shard = Shard::new(&definition, rows.clone(), init, &self.config).map_err(|error| match error.kind() {
-            ErrorKind::OutOfMemory => error.context(format!("table {name:?}")),
-            _ => error,
-        })?;
+        let mut shard = Shard::new(&definition, rows.clone(), init, &self.config).map_err(
+            |error| match error.kind() {
+                ErrorKind::OutOfMemory => error.context(format!("table {name:?}")),
+                _ => error,
+            },
+        )?;
         load(&mut shard)?;
         let spec = definition.check()?;
         let generation = rand::random();
         Ok(Arc::new(Entry {
-            info: ShardInfo { definition, rows, generation, complete: false, non_finite: 0, origin: None },
+            info: ShardInfo {
+                definition,
+                rows,
+                generation,
+                complete: false,
+                non_finite: 0,
+                origin: None,
+            },
             spec,
             shard: Arc::new(RwLock::new(shard)),
             gate: RwLock::new(()),
@@ -186,7 +203,12 @@ impl Tables {
     }
 
     /// Serves `restored`, in place of any of the same names. They came from `versions` of `snapshot`.
-    pub(super) fn install_restored(&self, snapshot: &str, versions: Vec<Parent>, restored: Vec<Arc<Entry>>) {
+    pub(super) fn install_restored(
+        &self,
+        snapshot: &str,
+        versions: Vec<Parent>,
+        restored: Vec<Arc<Entry>>,
+    ) {
         let generations = restored.iter().map(|entry| entry.info.generation).collect();
         let mut replaced = Vec::new();
         let mut entries = lock(&self.entries);
@@ -205,7 +227,8 @@ impl Tables {
     /// The tables are about to be written as `version` of `snapshot`.
     pub(super) fn note_save(&self, snapshot: &str, version: u64) {
         let entries = lock(&self.entries);
-        let generations: Generations = entries.values().map(|entry| entry.info.generation).collect();
+        let generations: Generations =
+            entries.values().map(|entry| entry.info.generation).collect();
         lock(&self.history).note_written(snapshot, version, generations);
         // A server that restarts may restore this version alone, and still be in step.
         for entry in entries.values() {

@@ -83,16 +83,21 @@ impl SnapshotDirectory {
         let manifest = folder.manifest(version)?;
         folder.check_lists_all(&manifest)?;
         if let Some(id) = self.server.filter(|&id| id as usize >= manifest.servers) {
-            return Err(Error::invalid(format!("there is no server {id} among the {} that saved it", manifest.servers)));
+            return Err(Error::invalid(format!(
+                "there is no server {id} among the {} that saved it",
+                manifest.servers
+            )));
         }
         for (definition, shard, file) in manifest.files() {
             if self.server.is_none_or(|id| id as usize == shard.server) {
-                read_shard(&folder.path(&file), manifest.format, definition, shard, |_, _, _| {}).map_err(
-                    |error| match error.kind() {
-                        ErrorKind::NotFound => error.note(&format!("server {} wrote it, perhaps to its own disk", shard.server)),
-                        _ => error,
-                    },
-                )?;
+                read_shard(&folder.path(&file), manifest.format, definition, shard, |_, _, _| {})
+                    .map_err(|error| match error.kind() {
+                    ErrorKind::NotFound => error.note(&format!(
+                        "server {} wrote it, perhaps to its own disk",
+                        shard.server
+                    )),
+                    _ => error,
+                })?;
             }
         }
         let newest = folder.committed().map(|manifest| manifest.version);
@@ -104,7 +109,10 @@ impl SnapshotDirectory {
     pub fn delete(&self, name: &str, version: u64) -> Result<()> {
         let folder = Folder::new(&self.root, name)?;
         if !folder.has_files(version) && folder.manifest_of(version).is_err() {
-            return Err(Error::new(ErrorKind::NotFound, format!("the snapshot {name:?} has no version {version}")));
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("the snapshot {name:?} has no version {version}"),
+            ));
         }
         folder.delete(version)
     }
@@ -120,12 +128,21 @@ impl SnapshotVersion {
                 (tables.collect(), manifest.saved_at, None)
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                let text = "it has no manifest: its save has not finished, or the manifest was lost";
+                let text =
+                    "it has no manifest: its save has not finished, or the manifest was lost";
                 (Vec::new(), None, Some(Error::new(ErrorKind::NotFound, text)))
             }
             Err(error) => (Vec::new(), None, Some(error)),
         };
-        Self { name: name.to_owned(), version, newest: newest == Some(version), checksums, tables, saved_at, problem }
+        Self {
+            name: name.to_owned(),
+            version,
+            newest: newest == Some(version),
+            checksums,
+            tables,
+            saved_at,
+            problem,
+        }
     }
 
     /// The snapshot's name.

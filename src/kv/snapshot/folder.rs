@@ -57,7 +57,10 @@ impl Folder {
         let path = self.copy_path(version);
         match read_manifest(&path) {
             Ok(manifest) if manifest.version == version => Ok(manifest),
-            Ok(other) => Err(Error::invalid(format!("{path:?} is the manifest of version {}", other.version))),
+            Ok(other) => Err(Error::invalid(format!(
+                "{path:?} is the manifest of version {}",
+                other.version
+            ))),
             // The first release wrote no copy, and a crash can come before it.
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 self.committed().filter(|manifest| manifest.version == version).ok_or(error)
@@ -73,8 +76,13 @@ impl Folder {
 
     /// The numbers of the directories, whatever they hold.
     pub(in crate::kv) fn versions(&self) -> Result<BTreeSet<u64>> {
-        let number = |name: String| name.parse().ok().filter(|number: &u64| number.to_string() == name);
-        Ok(names_in(&self.0).map_err(cannot("list", &self.0))?.into_iter().filter_map(number).collect())
+        let number =
+            |name: String| name.parse().ok().filter(|number: &u64| number.to_string() == name);
+        Ok(names_in(&self.0)
+            .map_err(cannot("list", &self.0))?
+            .into_iter()
+            .filter_map(number)
+            .collect())
     }
 
     /// Whether the directory of `version` holds a shard or a manifest.
@@ -117,7 +125,11 @@ impl Folder {
     /// The shards in the directory of `version`, relative to the folder.
     fn shard_files(&self, version: u64) -> Vec<String> {
         let names = names_in(&self.directory(version)).unwrap_or_default();
-        names.into_iter().filter(|name| is_shard(name)).map(|name| format!("{version}/{name}")).collect()
+        names
+            .into_iter()
+            .filter(|name| is_shard(name))
+            .map(|name| format!("{version}/{name}"))
+            .collect()
     }
 
     fn directory(&self, version: u64) -> PathBuf {
@@ -135,7 +147,12 @@ impl Folder {
     pub(in crate::kv) fn begin(&self) -> Result<u64> {
         let committed = self.committed().map(|manifest| manifest.version);
         let last = self.versions()?.last().copied().max(committed).unwrap_or(0);
-        let full = || Error::invalid(format!("{:?} has the last possible version; rename it", self.directory(last)));
+        let full = || {
+            Error::invalid(format!(
+                "{:?} has the last possible version; rename it",
+                self.directory(last)
+            ))
+        };
         let version = last.checked_add(1).ok_or_else(full)?;
         self.make_directory(version).map(|()| version)
     }
@@ -172,7 +189,11 @@ impl Folder {
         remove_file(&copy).map_err(cannot("remove", &copy))?;
         if self.committed().is_some_and(|manifest| manifest.version == version) {
             let path = self.path(MANIFEST);
-            let earlier = self.versions()?.range(..version).rev().find_map(|&other| self.manifest_of(other).ok());
+            let earlier = self
+                .versions()?
+                .range(..version)
+                .rev()
+                .find_map(|&other| self.manifest_of(other).ok());
             match earlier {
                 Some(manifest) => write_manifest(&path, &manifest)?,
                 None => remove_file(&path).map_err(cannot("remove", &path))?,
@@ -202,7 +223,9 @@ impl Folder {
 
 fn read_manifest(path: &Path) -> Result<Manifest> {
     let bytes = fs::read(path).map_err(cannot("read", path))?;
-    text::decode(&bytes).and_then(|json| Manifest::parse(&json)).map_err(|error| error.context(format!("{path:?}")))
+    text::decode(&bytes)
+        .and_then(|json| Manifest::parse(&json))
+        .map_err(|error| error.context(format!("{path:?}")))
 }
 
 fn write_manifest(path: &Path, manifest: &Manifest) -> Result<()> {
@@ -221,7 +244,9 @@ fn is_shard(name: &str) -> bool {
 /// The names in `directory` that are UTF-8, or none if there is no such directory.
 pub(super) fn names_in(directory: &Path) -> io::Result<Vec<String>> {
     match fs::read_dir(directory) {
-        Ok(entries) => Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect()),
+        Ok(entries) => {
+            Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect())
+        }
         Err(error) if is_absent(&error) => Ok(Vec::new()),
         Err(error) => Err(error),
     }

@@ -71,7 +71,8 @@ impl Manifest {
         struct Start {
             format: Format,
         }
-        let damaged = |error| Error::caused(ErrorKind::InvalidInput, "the manifest is damaged", error);
+        let damaged =
+            |error| Error::caused(ErrorKind::InvalidInput, "the manifest is damaged", error);
         let Start { format } = serde_json::from_str(json).map_err(damaged)?;
         if format != Format::FIRST && format != Format::CHECKSUMMED {
             return Err(Error::invalid(format!(
@@ -98,7 +99,10 @@ impl Manifest {
             definition.check()?;
             definition.check_tiling(shards.iter().map(|shard| &shard.rows))?;
             if !names.insert(&definition.name) {
-                return Err(Error::invalid(format!("the manifest lists table {:?} twice", definition.name)));
+                return Err(Error::invalid(format!(
+                    "the manifest lists table {:?} twice",
+                    definition.name
+                )));
             }
             if let Some(shard) = shards.iter().find(|shard| shard.server >= self.servers) {
                 return Err(Error::invalid(format!("the manifest has no server {}", shard.server)));
@@ -116,7 +120,9 @@ impl Manifest {
     /// Each shard with its table, and the name of its file.
     pub(in crate::kv) fn files(&self) -> impl Iterator<Item = (&Definition, &SavedShard, String)> {
         self.tables.iter().enumerate().flat_map(move |(index, table)| {
-            table.shards.iter().map(move |shard| (&table.definition, shard, file_name(self.version, index, &shard.rows)))
+            table.shards.iter().map(move |shard| {
+                (&table.definition, shard, file_name(self.version, index, &shard.rows))
+            })
         })
     }
 
@@ -137,7 +143,9 @@ impl SavedTable {
     fn place(&self, before: usize, servers: usize) -> Result<Vec<Range<usize>>> {
         let rows = self.definition.shape[0];
         match &self.shards[..] {
-            [only] if before > 1 => Placement::Server((only.server % servers) as u32).ranges(rows, servers),
+            [only] if before > 1 => {
+                Placement::Server((only.server % servers) as u32).ranges(rows, servers)
+            }
             shards if before == servers => {
                 // A server with no rows gets the empty range that creating the table would give it.
                 let mut end = 0;
@@ -150,7 +158,9 @@ impl SavedTable {
                 let ranges: Vec<_> = (0..servers).map(rows_of).collect();
                 if ranges.iter().map(Range::len).sum::<usize>() != rows {
                     let name = &self.definition.name;
-                    return Err(Error::invalid(format!("the manifest puts two shards of table {name:?} on one server")));
+                    return Err(Error::invalid(format!(
+                        "the manifest puts two shards of table {name:?} on one server"
+                    )));
                 }
                 Ok(ranges)
             }

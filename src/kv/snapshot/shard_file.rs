@@ -32,8 +32,10 @@ impl ShardWriter {
         let mut columns = definition.columns(rows)?;
         // Widest first, so that each is aligned in the file.
         columns.sort_by_key(|(_, spec)| Reverse(spec.dtype().size()));
-        let metadata: Metadata =
-            labels(format, definition, rows).into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        let metadata: Metadata = labels(format, definition, rows)
+            .into_iter()
+            .map(|(key, value)| (key.to_owned(), value))
+            .collect();
         let header = Header::new(columns.iter().cloned(), &metadata)?;
         let mut checksum = Hasher::new();
         checksum.update(header.as_bytes());
@@ -69,7 +71,8 @@ pub(in crate::kv) fn read_shard(
 ) -> Result<()> {
     let file = Reader::open(path)?;
     let header = file.header();
-    check_header(header, format, definition, &shard.rows).map_err(|error| error.context(format!("{path:?}")))?;
+    check_header(header, format, definition, &shard.rows)
+        .map_err(|error| error.context(format!("{path:?}")))?;
 
     let mut checksum = Hasher::new();
     checksum.update(header.as_bytes());
@@ -94,7 +97,11 @@ pub(in crate::kv) fn read_shard(
 }
 
 /// What a file says of itself, in its metadata.
-fn labels(format: Format, definition: &Definition, rows: &Range<usize>) -> [(&'static str, String); 3] {
+fn labels(
+    format: Format,
+    definition: &Definition,
+    rows: &Range<usize>,
+) -> [(&'static str, String); 3] {
     [
         ("tensorduct.table", definition.name.clone()),
         ("tensorduct.first_row", rows.start.to_string()),
@@ -102,11 +109,18 @@ fn labels(format: Format, definition: &Definition, rows: &Range<usize>) -> [(&'s
     ]
 }
 
-fn check_header(header: &Header, format: Format, definition: &Definition, rows: &Range<usize>) -> Result<()> {
+fn check_header(
+    header: &Header,
+    format: Format,
+    definition: &Definition,
+    rows: &Range<usize>,
+) -> Result<()> {
     for (key, expected) in labels(format, definition, rows) {
         let found = header.metadata().get(key).map_or("", String::as_str);
         if found != expected {
-            return Err(Error::invalid(format!("its {key} is {found:?}, and the manifest needs {expected:?}")));
+            return Err(Error::invalid(format!(
+                "its {key} is {found:?}, and the manifest needs {expected:?}"
+            )));
         }
     }
     let mut columns = definition.columns(rows)?;

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-
 use super::hello::{self, NO_TOKEN, Token};
 use crate::{
     Address, Error, ErrorKind, Identity, Result,

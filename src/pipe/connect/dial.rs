@@ -88,7 +88,8 @@ fn candidates(
     address: &Address,
 ) -> impl Stream<Item = Result<SocketAddr>> {
     let mut retry = Retry::new(STAGGER, MAX_PAUSE);
-    let pauses = std::iter::once(Duration::ZERO).chain(std::iter::repeat_with(move || retry.next_pause()));
+    let pauses =
+        std::iter::once(Duration::ZERO).chain(std::iter::repeat_with(move || retry.next_pause()));
     let rounds = stream::iter(pauses).then(move |pause| async move {
         if !pause.is_zero() {
             sleep(pause).await;

@@ -13,7 +13,7 @@ use tensorduct::{
     DType, Endpoint, Tensor,
     kv::{Ack, Client, Outcome, Rule, Server, ServerConfig, Table, TableSpec},
 };
-use tokio::sync::SetOnce;
+use tokio::{sync::SetOnce, time::sleep};
 
 use super::world::{World, address};
 
@@ -25,6 +25,9 @@ const ROWS: usize = 128;
 
 const ROUNDS: usize = 3;
 
+/// How many barriers end each round.
+const BARRIERS: usize = 3;
+
 /// How many times each push was applied, by push and server.
 type Applied = Mutex<BTreeMap<(usize, usize), u32>>;
 
@@ -33,8 +36,10 @@ type Applied = Mutex<BTreeMap<(usize, usize), u32>>;
 struct Claims {
     /// How many times each push may have been applied on each server.
     pushes: RefCell<Vec<[RangeInclusive<u32>; 2]>>,
-    /// How many barriers each rank has come to.
-    arrivals: [Cell<usize>; 2],
+    /// How many barrier calls each rank has begun.
+    calls: [Cell<usize>; 2],
+    /// How many clients have connected. One that restarts counts its calls from 1 again.
+    connected: [Cell<usize>; 2],
 }
 
 pub(super) async fn play(world: &World) {
@@ -91,12 +96,13 @@ async fn train(
     world.dawdle().await;
     let mut client =
         world.judge(Client::connect(&endpoint, rank as u32, SERVERS.map(address)).await)?;
+    claims.connected[rank].update(|count| count + 1);
     if !world.harsh {
         client = client.with_timeout(Duration::from_secs(600));
     }
     let spec = TableSpec::new("t", DType::F32, &[2 * ROWS, width]);
     let table = world.judge(client.create(spec.rule(Rule::Function("count".into()))).await)?;
-    for round in 1..=ROUNDS {
+    for _ in 0..ROUNDS {
         let mut acks = Vec::new();
         for _ in 0..world.below(5) {
             world.dawdle().await;
@@ -105,14 +111,27 @@ async fn train(
         for (push, ack) in acks {
             confirm(world, claims, &table, push, ack).await;
         }
-        claims.arrivals[rank].set(round);
-        let limit = Duration::from_secs(if world.harsh { 20 } else { 600 });
-        // A rank that restarts counts from 1 again.
-        if world.judge(client.barrier_within(limit).await).is_some() && !world.harsh {
-            assert!(claims.arrivals[1 - rank].get() >= round, "a barrier passed too soon");
+        for _ in 0..BARRIERS {
+            meet(world, claims, &client, rank).await;
         }
     }
     world.judge(client.close().await)
+}
+
+/// Calls a barrier, and checks that it passes only with the other rank's call of the same number.
+async fn meet(world: &World, claims: &Claims, client: &Client, rank: usize) {
+    // A rank that is a call behind has then not yet begun the one that it should have met.
+    sleep(world.time_up_to(3000)).await;
+    claims.calls[rank].update(|count| count + 1);
+    let outcome = match world.harsh {
+        true => world.maybe_cancel(client.barrier_within(Duration::from_secs(20))).await,
+        false => Some(client.barrier_within(Duration::from_secs(600)).await),
+    };
+    let passed = outcome.and_then(|outcome| world.judge(outcome)).is_some();
+    if passed && claims.connected.iter().all(|count| count.get() == 1) {
+        let [ours, theirs] = [rank, 1 - rank].map(|rank| claims.calls[rank].get());
+        assert!(theirs >= ours, "call {ours} of rank {rank} passed with the other's call {theirs}");
+    }
 }
 
 fn rows_of(push: usize) -> [i64; 2] {

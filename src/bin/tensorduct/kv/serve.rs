@@ -121,7 +121,8 @@ fn tell_of_snapshots(directory: &Path) {
         Ok(versions) => versions,
         Err(error) => return tell(format!("warning: {error}")),
     };
-    let mut names: Vec<_> = versions.iter().map(|version| format!("{:?}", version.name())).collect();
+    let mut names: Vec<_> =
+        versions.iter().map(|version| format!("{:?}", version.name())).collect();
     names.dedup();
     if names.len() > NAMES_SHOWN {
         names.splice(NAMES_SHOWN.., ["and more".to_owned()]);

@@ -80,7 +80,9 @@ pub(crate) async fn run(command: Command) -> Result<()> {
         Command::Delete { name, version, place } => {
             match place.snapshot_dir {
                 Some(directory) => SnapshotDirectory::open(directory)?.delete(&name, version)?,
-                None => place.store.with(async |kv| kv.delete_snapshot(&name, version).await).await?,
+                None => {
+                    place.store.with(async |kv| kv.delete_snapshot(&name, version).await).await?
+                }
             }
             say(format!("deleted version {version} of the snapshot {name:?}"))
         }
@@ -90,7 +92,9 @@ pub(crate) async fn run(command: Command) -> Result<()> {
 fn list(versions: &[SnapshotVersion], json: bool) -> Result<()> {
     if json {
         let describe = |version: &SnapshotVersion| {
-            let since_1970 = version.saved_at().and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+            let since_1970 = version
+                .saved_at()
+                .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
             json!({
                 "name": version.name(),
                 "version": version.version(),
@@ -108,12 +112,17 @@ fn list(versions: &[SnapshotVersion], json: bool) -> Result<()> {
     for version in versions {
         let newest = if version.is_newest() { " (newest)" } else { "" };
         let age = version.saved_at().and_then(|time| time.elapsed().ok());
-        let age = age.map_or(String::new(), |age| format!(", saved {} ago", indicatif::HumanDuration(age)));
+        let age = age
+            .map_or(String::new(), |age| format!(", saved {} ago", indicatif::HumanDuration(age)));
         let contents = match version.problem() {
             Some(problem) => format!("cannot be restored: {problem}"),
             None => format!("tables {:?}", version.tables()),
         };
-        say(format!("{:?} version {}{newest}{age}: {contents}", version.name(), version.version()))?;
+        say(format!(
+            "{:?} version {}{newest}{age}: {contents}",
+            version.name(),
+            version.version()
+        ))?;
     }
     Ok(())
 }

@@ -28,29 +28,50 @@ pub(super) struct Shape {
 impl Shape {
     pub(super) fn new(first_line: usize, first: &Fields) -> Self {
         let first_third = first.get(2).and_then(id);
-        Self { first_line, width: first.filled(), first_third, lines: 0, lines_with_third: 0, full_lines: 0 }
+        Self {
+            first_line,
+            width: first.filled(),
+            first_third,
+            lines: 0,
+            lines_with_third: 0,
+            full_lines: 0,
+        }
     }
 
     pub(super) fn add(&mut self, fields: &Fields) {
-        if self.lines < 2 && fields.filled() == self.width && fields.iter().take(self.width).all(is_id) {
+        if self.lines < 2
+            && fields.filled() == self.width
+            && fields.iter().take(self.width).all(is_id)
+        {
             self.full_lines += 1;
         }
         self.lines += 1;
         self.lines_with_third += usize::from(fields.get(2).is_some_and(is_id));
     }
 
-    pub(super) fn check(&self, edges: &Edges, has_header: bool, options: &EdgeListOptions) -> Result<()> {
+    pub(super) fn check(
+        &self,
+        edges: &Edges,
+        has_header: bool,
+        options: &EdgeListOptions,
+    ) -> Result<()> {
         let Self { first_line, width, lines, .. } = *self;
         let as_edges = "EdgeListOptions::columns to 0,1 if each line is an edge";
         let has_index = self.first_column_counts(edges);
         let doubt = if !has_header && self.may_have_row_per_end() {
-            let index = if has_index { "; the first column also counts the lines, as an index would" } else { "" };
+            let index = if has_index {
+                "; the first column also counts the lines, as an index would"
+            } else {
+                ""
+            };
             format!(
                 "it has {lines} lines of {width} numbers; set EdgeListOptions::row_per_end if one line holds the \
                  sources and the next the destinations, or {as_edges}{index}"
             )
         } else if !has_header && self.may_be_matrix(edges) {
-            format!("it looks like an adjacency matrix, and not a list of edges; list the edges, or set {as_edges}")
+            format!(
+                "it looks like an adjacency matrix, and not a list of edges; list the edges, or set {as_edges}"
+            )
         } else if has_index {
             "the first column counts the lines, so it may not be the sources; set EdgeListOptions::columns to 1,2 \
              if it is an index, or to 0,1 if it is not"
@@ -101,9 +122,16 @@ impl Shape {
         match (self.width, self.first_third) {
             // With a single line after it, too many true edge lists would pass for this.
             (2, _) if rest < 2 => false,
-            (2, _) => (b == rest && a >= fewest_nodes) || (a == rest && (fewest_nodes..=greatest + 1).contains(&b)),
+            (2, _) => {
+                (b == rest && a >= fewest_nodes)
+                    || (a == rest && (fewest_nodes..=greatest + 1).contains(&b))
+            }
             // Rows, columns and entries, as in Matrix Market without its banner.
-            (3, Some(entries)) => entries == rest && a.max(b) >= fewest_nodes && (a == b || self.lines_with_third == 1),
+            (3, Some(entries)) => {
+                entries == rest
+                    && a.max(b) >= fewest_nodes
+                    && (a == b || self.lines_with_third == 1)
+            }
             _ => false,
         }
     }

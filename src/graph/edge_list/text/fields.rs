@@ -34,7 +34,8 @@ pub(super) struct Fields {
 
 impl Separator {
     /// Those that a field is least likely to hold come first.
-    pub(super) const ALL: [Self; 5] = [Self::Semicolon, Self::Tab, Self::Comma, Self::Bar, Self::Spaces];
+    pub(super) const ALL: [Self; 5] =
+        [Self::Semicolon, Self::Tab, Self::Comma, Self::Bar, Self::Spaces];
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -79,7 +80,8 @@ impl Fields {
     pub(super) fn get(&self, index: usize) -> Option<&str> {
         let end = *self.ends.get(index)?;
         let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);
-        let field = std::str::from_utf8(&self.bytes[start..end]).expect("text that was cut at ASCII");
+        let field =
+            std::str::from_utf8(&self.bytes[start..end]).expect("text that was cut at ASCII");
         Some(field.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\''))
     }
 
@@ -109,7 +111,8 @@ impl Fields {
     /// Splits `line`. Returns false if it ends inside quotes.
     pub(super) fn split(&mut self, line: &str) -> Result<bool> {
         let delimiter = self.separator.byte();
-        let in_runs = self.separator == Separator::Spaces || (delimiter == b'\t' && !line.contains('\t'));
+        let in_runs =
+            self.separator == Separator::Spaces || (delimiter == b'\t' && !line.contains('\t'));
         let mut line = without_remark(line, in_runs);
         if in_runs {
             line = line.trim();
@@ -133,7 +136,8 @@ impl Fields {
         let mut length = 0;
         loop {
             // People put a space before a field's opening quote, which CSV itself does not allow.
-            let is_padding = |&byte: &u8| byte.is_ascii_whitespace() && (in_runs || byte != delimiter);
+            let is_padding =
+                |&byte: &u8| byte.is_ascii_whitespace() && (in_runs || byte != delimiter);
             rest = &rest[rest.iter().take_while(|byte| is_padding(byte)).count()..];
             if rest.is_empty() {
                 break;

@@ -24,8 +24,20 @@ const TRIPLE_NAMES: [[&str; 2]; 5] =
 
 /// What a header calls a column that holds no node.
 const OTHER_NAMES: &[&str] = &[
-    "date", "edge", "edgetype", "etype", "index", "label", "predicate", "rel", "relation", "time", "timestamp", "type",
-    "weight", "year",
+    "date",
+    "edge",
+    "edgetype",
+    "etype",
+    "index",
+    "label",
+    "predicate",
+    "rel",
+    "relation",
+    "time",
+    "timestamp",
+    "type",
+    "weight",
+    "year",
 ];
 
 /// More lines of words than this before the first edge are data that we cannot read.
@@ -74,14 +86,20 @@ impl Preamble {
     }
 
     fn add(&mut self, line: Line) -> Result<()> {
-        let end = line.text.char_indices().nth(MAX_KEPT_BYTES).map_or(line.text.len(), |(at, _)| at);
+        let end =
+            line.text.char_indices().nth(MAX_KEPT_BYTES).map_or(line.text.len(), |(at, _)| at);
         let kept = (line.number, line.text[..end].to_owned());
         if line.is_comment {
             let words = excerpt(line.text).trim().to_lowercase();
             // KONECT's first line is its format and its kind of weights. SNAP's is a sentence.
             let is_first = self.last_comment.is_none() && self.titles.is_empty();
-            let konect = words.split_whitespace().next().filter(|_| is_first && words.split_whitespace().count() <= 2);
-            self.says_undirected |= konect == Some("sym") || words == "undirected" || words.starts_with("undirected graph");
+            let konect = words
+                .split_whitespace()
+                .next()
+                .filter(|_| is_first && words.split_whitespace().count() <= 2);
+            self.says_undirected |= konect == Some("sym")
+                || words == "undirected"
+                || words.starts_with("undirected graph");
             self.says_bipartite |= konect == Some("bip");
             self.last_comment = Some(kept);
         } else if self.titles.len() < MAX_TITLES {
@@ -98,7 +116,8 @@ impl Preamble {
             return Ok(None);
         }
         // Tabs that align columns, rather than part them, come in runs.
-        let is_aligned = line.text.trim_end().split('\t').take(2).any(|field| field.trim().is_empty());
+        let is_aligned =
+            line.text.trim_end().split('\t').take(2).any(|field| field.trim().is_empty());
         let mut best: Option<((bool, bool), Fields)> = None;
         for separator in Separator::ALL {
             if !separator.is_in(line.text) || (separator == Separator::Tab && is_aligned) {
@@ -111,7 +130,8 @@ impl Preamble {
             }
             // A date has spaces between numbers and a list has commas, so two separators may show
             // ids. The one that the header has wins, and then the one that puts the ids first.
-            let header = self.titles.last().map(|(_, header)| names(header, separator)).transpose()?;
+            let header =
+                self.titles.last().map(|(_, header)| names(header, separator)).transpose()?;
             let fits_header = header.is_some_and(|names| names.len() == fields.len());
             let merit = (fits_header, fields.iter().take(2).all(is_id));
             if best.as_ref().is_none_or(|(best, _)| merit > *best) {
@@ -139,23 +159,35 @@ impl Preamble {
     /// A file without edges must show that this is meant, by a header or a number of nodes.
     pub(super) fn check_no_edges(&self, options: &EdgeListOptions) -> Result<()> {
         let is_header = |(_, text): &(usize, String)| {
-            let names_ends = |separator| names(text, separator).is_ok_and(|names| has_both(find_ends(&names, options)));
+            let names_ends = |separator| {
+                names(text, separator).is_ok_and(|names| has_both(find_ends(&names, options)))
+            };
             Separator::ALL.into_iter().any(names_ends)
         };
         if let Some(title) = self.titles.iter().find(|title| !is_header(title)) {
             return Err(as_line(title).not_an_edge());
         }
-        if options.nodes.is_none() && !self.has_header() && !self.last_comment.iter().any(is_header) {
+        if options.nodes.is_none() && !self.has_header() && !self.last_comment.iter().any(is_header)
+        {
             return Err(Error::invalid("it lists no edges; write one on each line, such as 0,1"));
         }
         Ok(())
     }
 
     /// Finds the columns of a file whose first edge has the text `line` and the fields `first`.
-    pub(super) fn layout(&self, line: &str, first: &Fields, options: &EdgeListOptions) -> Result<Layout> {
+    pub(super) fn layout(
+        &self,
+        line: &str,
+        first: &Fields,
+        options: &EdgeListOptions,
+    ) -> Result<Layout> {
         let Some(header) = self.titles.last().or(self.last_comment.as_ref()) else {
             let stated = options.numbered_columns()?;
-            return Ok(Layout { ends: stated.unwrap_or([0, 1]), is_picked: stated.is_some(), type_column: None });
+            return Ok(Layout {
+                ends: stated.unwrap_or([0, 1]),
+                is_picked: stated.is_some(),
+                type_column: None,
+            });
         };
         // A header in a comment does not always have the edges' separator.
         let mut names = names(&header.1, first.separator())?;
@@ -166,7 +198,8 @@ impl Preamble {
             }
         }
         // R leaves its column of row names out of the header.
-        let has_row_names = names.len() + 1 == first.len() && line.starts_with('"') && first.get(0) == Some("1");
+        let has_row_names =
+            names.len() + 1 == first.len() && line.starts_with('"') && first.get(0) == Some("1");
         if has_row_names && self.has_header() {
             names.insert(0, String::new());
         }
@@ -190,7 +223,11 @@ impl Preamble {
                 )));
             }
         };
-        Ok(Layout { ends: distinct(picked.unwrap_or([0, 1]))?, is_picked: picked.is_some(), type_column })
+        Ok(Layout {
+            ends: distinct(picked.unwrap_or([0, 1]))?,
+            is_picked: picked.is_some(),
+            type_column,
+        })
     }
 
     /// Whether `names`, among which the ends were `found`, leave the first two of `width` columns
@@ -200,7 +237,8 @@ impl Preamble {
         // pandas leaves its index unnamed.
         let has_index = names.len() > 2 && names[0].is_empty();
         let is_other = |name: &String| OTHER_NAMES.contains(&&*plain(name));
-        let starts_with_other = width > 2 && names.len() == width && names[..2].iter().any(is_other);
+        let starts_with_other =
+            width > 2 && names.len() == width && names[..2].iter().any(is_other);
         let agrees = matches!(found, [None | Some(0), None | Some(1)]);
         is_sentence || (agrees && !has_index && !starts_with_other)
     }
@@ -228,14 +266,17 @@ fn find_ends(names: &[String], options: &EdgeListOptions) -> [Option<usize>; 2] 
     if let Some(Columns::Named(wanted)) = &options.columns {
         return wanted.each_ref().map(|wanted| {
             let exact = names.iter().position(|name| name == wanted);
-            exact.or_else(|| names.iter().position(|name| name.to_lowercase() == wanted.to_lowercase()))
+            exact.or_else(|| {
+                names.iter().position(|name| name.to_lowercase() == wanted.to_lowercase())
+            })
         });
     }
     let plain_names: Vec<_> = names.iter().map(|name| plain(name)).collect();
     let position = |known: &str| plain_names.iter().position(|name| name == known);
     let ends = END_NAMES.map(|known| known.iter().find_map(|known| position(known)));
     // As the first two columns, a head and a tail keep their order: an arc runs from its tail.
-    let is_triple = |ends: &[Option<usize>; 2]| has_both(*ends) && ends.iter().any(|&end| end > Some(1));
+    let is_triple =
+        |ends: &[Option<usize>; 2]| has_both(*ends) && ends.iter().any(|&end| end > Some(1));
     let triple = TRIPLE_NAMES.iter().map(|known| known.map(position)).find(is_triple);
     triple.filter(|_| ends == [None, None]).unwrap_or(ends)
 }

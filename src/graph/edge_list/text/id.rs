@@ -11,7 +11,8 @@ pub(super) fn id(field: &str) -> Option<i64> {
     let (mantissa, exponent) = field.split_once(['e', 'E']).unwrap_or((field, "0"));
     let exponent = exponent.parse::<usize>().ok()?;
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
-    if whole.is_empty() || !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()) {
+    if whole.is_empty() || !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit())
+    {
         return None;
     }
     // In much of the world, `1.000` is a thousand.
@@ -39,7 +40,9 @@ pub(super) fn is_id(field: &str) -> bool {
 pub(super) fn node(field: &str) -> Result<i64> {
     id(field).ok_or_else(|| {
         let field = excerpt(field);
-        Error::invalid(format!("{field:?} is not a node id; write a whole number from 0, in plain digits"))
+        Error::invalid(format!(
+            "{field:?} is not a node id; write a whole number from 0, in plain digits"
+        ))
     })
 }
 

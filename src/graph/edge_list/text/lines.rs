@@ -31,10 +31,13 @@ pub(super) struct Lines<'a> {
 impl<'a> Lines<'a> {
     /// Starts at the first line that is not blank, after `skip` lines.
     pub(super) fn new(input: impl Read + 'a, skip: usize) -> Result<Self> {
-        let decoder =
-            DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(input);
+        let decoder = DecodeReaderBytesBuilder::new()
+            .encoding(Some(encoding_rs::UTF_8))
+            .bom_override(true)
+            .build(input);
         let input = Box::new(BufReader::new(decoder));
-        let mut lines = Self { input, text: String::new(), number: 0, current: None, after_return: false };
+        let mut lines =
+            Self { input, text: String::new(), number: 0, current: None, after_return: false };
         while lines.number < skip && lines.read_line(Vec::new())? {}
         lines.advance()?;
         Ok(lines)
@@ -96,7 +99,10 @@ impl<'a> Lines<'a> {
             let length = part.len();
             match stop.map(|at| buffered[at]) {
                 None => self.input.consume(length),
-                Some(0) => return Err(text::not_text().note("it is not .npy or gzip either, so unpack any other archive")),
+                Some(0) => {
+                    return Err(text::not_text()
+                        .note("it is not .npy or gzip either, so unpack any other archive"));
+                }
                 Some(ending) => {
                     self.after_return = ending == b'\r';
                     self.input.consume(length + 1);
@@ -150,7 +156,8 @@ fn classify(line: &str) -> Option<(usize, usize, bool)> {
 /// `#REF!`. Taking that for a comment would lose an edge.
 fn starts_with_cell_error(rest: &str) -> bool {
     let cell = rest.split(SEPARATORS).next().unwrap_or_default();
-    cell == "N/A" || (cell.ends_with(['!', '?']) && !cell.contains(char::is_lowercase) && cell.len() > 3)
+    cell == "N/A"
+        || (cell.ends_with(['!', '?']) && !cell.contains(char::is_lowercase) && cell.len() > 3)
 }
 
 /// Unwraps an error that a reader of ours had to pass as an `io::Error`.

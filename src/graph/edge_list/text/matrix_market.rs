@@ -19,7 +19,12 @@ pub(super) fn banner(line: Line) -> Option<String> {
     line.is_comment.then_some(words)
 }
 
-pub(super) fn read(banner: &str, lines: &mut Lines, options: &EdgeListOptions, edges: &mut Edges) -> Result<String> {
+pub(super) fn read(
+    banner: &str,
+    lines: &mut Lines,
+    options: &EdgeListOptions,
+    edges: &mut Edges,
+) -> Result<String> {
     let is_symmetric = match banner.split_whitespace().collect::<Vec<_>>()[..] {
         ["matrix", "coordinate", _, "general"] => false,
         ["matrix", "coordinate", _, "symmetric" | "skew-symmetric" | "hermitian"] => true,
@@ -32,14 +37,23 @@ pub(super) fn read(banner: &str, lines: &mut Lines, options: &EdgeListOptions, e
     };
     let stated = options.numbered_columns()?;
     if options.row_per_end || stated.is_some_and(|ends| ends != [0, 1] && ends != [1, 0]) {
-        return Err(Error::invalid("it is Matrix Market, which has an edge in columns 0 and 1 of each line"));
+        return Err(Error::invalid(
+            "it is Matrix Market, which has an edge in columns 0 and 1 of each line",
+        ));
     }
 
     let mut fields = Fields::new(Separator::Spaces);
-    let line = lines.skip_comments()?.ok_or_else(|| Error::invalid("it ends before Matrix Market's line of sizes"))?;
+    let line = lines
+        .skip_comments()?
+        .ok_or_else(|| Error::invalid("it ends before Matrix Market's line of sizes"))?;
     fields.split(line.text)?;
-    let [Some(rows), Some(columns), Some(entries), None] = [0, 1, 2, 3].map(|at| fields.get(at).and_then(id)) else {
-        let text = format!("expected Matrix Market's rows, columns and entries, but found {:?}", excerpt(line.text));
+    let [Some(rows), Some(columns), Some(entries), None] =
+        [0, 1, 2, 3].map(|at| fields.get(at).and_then(id))
+    else {
+        let text = format!(
+            "expected Matrix Market's rows, columns and entries, but found {:?}",
+            excerpt(line.text)
+        );
         return Err(line.blame(Error::invalid(text)));
     };
     if rows != columns && stated.is_none() {
@@ -53,7 +67,8 @@ pub(super) fn read(banner: &str, lines: &mut Lines, options: &EdgeListOptions, e
 
     while let Some(line) = lines.skip_comments()? {
         fields.split(line.text)?;
-        let index = |at, size| fields.get(at).and_then(id).filter(|index| (1..=size).contains(index));
+        let index =
+            |at, size| fields.get(at).and_then(id).filter(|index| (1..=size).contains(index));
         let Some((row, column)) = index(0, rows).zip(index(1, columns)) else {
             return Err(line.blame(Error::invalid(format!(
                 "expected a Matrix Market entry, with a row from 1 to {rows} and a column from 1 to {columns}, but found {:?}",
@@ -66,7 +81,9 @@ pub(super) fn read(banner: &str, lines: &mut Lines, options: &EdgeListOptions, e
     }
     if edges.len() as i64 != entries {
         let found = edges.len();
-        return Err(Error::invalid(format!("its Matrix Market sizes promise {entries} entries, but it has {found}")));
+        return Err(Error::invalid(format!(
+            "its Matrix Market sizes promise {entries} entries, but it has {found}"
+        )));
     }
     Ok("Matrix Market, with 1 taken off each id".to_owned())
 }

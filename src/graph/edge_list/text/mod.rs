@@ -17,7 +17,11 @@ use super::{edges::Edges, options::EdgeListOptions};
 use crate::Result;
 
 /// Reads all of `input`, and says how.
-pub(super) fn read(input: impl Read, options: &EdgeListOptions, edges: &mut Edges) -> Result<String> {
+pub(super) fn read(
+    input: impl Read,
+    options: &EdgeListOptions,
+    edges: &mut Edges,
+) -> Result<String> {
     let mut lines = Lines::new(input, options.skip_lines.unwrap_or(0))?;
     if let Some(banner) = lines.current().and_then(matrix_market::banner) {
         matrix_market::read(&banner, &mut lines, options, edges)

@@ -22,12 +22,18 @@ struct Row {
     ids: Vec<i64>,
 }
 
-pub(super) fn read(lines: &mut Lines, options: &EdgeListOptions, edges: &mut Edges) -> Result<String> {
+pub(super) fn read(
+    lines: &mut Lines,
+    options: &EdgeListOptions,
+    edges: &mut Edges,
+) -> Result<String> {
     let stated = options.numbered_columns()?;
     let wanted = stated.unwrap_or([0, 1]);
     let (preamble, fields) = Preamble::read(lines)?;
     let Some(mut fields) = fields else {
-        return Err(Error::invalid("no line holds two ids, as EdgeListOptions::row_per_end expects"));
+        return Err(Error::invalid(
+            "no line holds two ids, as EdgeListOptions::row_per_end expects",
+        ));
     };
     let mut rows = [None, None];
     let mut count = 0;
@@ -45,7 +51,9 @@ pub(super) fn read(lines: &mut Lines, options: &EdgeListOptions, edges: &mut Edg
         lines.advance()?;
     }
     let [Some(mut sources), Some(mut destinations)] = rows else {
-        return Err(Error::invalid(format!("expected rows {wanted:?}, counted from 0, but it has {count}")));
+        return Err(Error::invalid(format!(
+            "expected rows {wanted:?}, counted from 0, but it has {count}"
+        )));
     };
     if stated.is_none() && (sources.labelled_end, destinations.labelled_end) == (Some(1), Some(0)) {
         std::mem::swap(&mut sources, &mut destinations);
@@ -62,7 +70,10 @@ pub(super) fn read(lines: &mut Lines, options: &EdgeListOptions, edges: &mut Edg
     for (&source, &destination) in sources.ids.iter().zip(&destinations.ids) {
         edges.push([source, destination], preamble.says_undirected)?;
     }
-    Ok(format!("text with the sources on line {} and the destinations on line {}", sources.line, destinations.line))
+    Ok(format!(
+        "text with the sources on line {} and the destinations on line {}",
+        sources.line, destinations.line
+    ))
 }
 
 impl Row {

@@ -21,7 +21,11 @@ struct Table {
     is_aligned: bool,
 }
 
-pub(super) fn read(lines: &mut Lines, options: &EdgeListOptions, edges: &mut Edges) -> Result<String> {
+pub(super) fn read(
+    lines: &mut Lines,
+    options: &EdgeListOptions,
+    edges: &mut Edges,
+) -> Result<String> {
     let (preamble, fields) = Preamble::read(lines)?;
     let Some(mut fields) = fields else {
         preamble.check_no_edges(options)?;
@@ -47,7 +51,8 @@ pub(super) fn read(lines: &mut Lines, options: &EdgeListOptions, edges: &mut Edg
     while let Some(number) = lines.skip_comments()?.map(|line| line.number) {
         fields.split_record(lines)?;
         let kind = table.layout.type_column.and_then(|column| fields.get(column));
-        let undirected = preamble.says_undirected || kind.is_some_and(|kind| kind.eq_ignore_ascii_case("undirected"));
+        let undirected = preamble.says_undirected
+            || kind.is_some_and(|kind| kind.eq_ignore_ascii_case("undirected"));
         let added = table.edge(&fields, edges.len()).and_then(|edge| edges.push(edge, undirected));
         added.map_err(|error| error.context(format!("line {number}")))?;
         if !table.layout.is_picked {
@@ -74,9 +79,13 @@ impl Table {
         let filled = fields.filled();
         let is_ragged = filled > width || (self.is_aligned && filled < width);
         let edge = match source.zip(destination) {
-            Some((source, destination)) if !is_ragged => node(source).and_then(|source| Ok([source, node(destination)?])),
+            Some((source, destination)) if !is_ragged => {
+                node(source).and_then(|source| Ok([source, node(destination)?]))
+            }
             None if before == 0 => {
-                return Err(Error::invalid(format!("it has only {width} columns, which count from 0")));
+                return Err(Error::invalid(format!(
+                    "it has only {width} columns, which count from 0"
+                )));
             }
             _ => Err(Error::invalid(format!(
                 "expected {width} columns parted by {}, as on line {first_line}, but found {filled}",

@@ -1,0 +1,5 @@
+//! The KV server under heavy use, and beside an earlier release.
+
+pub mod load;
+pub mod release;
+mod server;

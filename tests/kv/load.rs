@@ -1,0 +1,79 @@
+//! Calls that wait for the server's memory, or for a slow link.
+
+use futures::future::join_all;
+use tensorduct::sim::Link;
+use tokio::time::Instant;
+
+use super::*;
+
+/// Over 64 KiB, so that it counts, and under the size that is gathered on another thread.
+const ROWS: usize = 50_000;
+
+#[tokio::test(start_paused = true)]
+async fn calls_past_the_budget_take_turns_and_one_larger_than_it_goes_alone() {
+    // On this link a call's time is nearly all round trips, which calls that overlap would share.
+    let cluster = Cluster::over(1, Link::new(1000.0, ms(200)));
+    let mut times = Vec::new();
+    for budget in [1 << 30, 100_000] {
+        let rig = Rig::with(&cluster, 1, |_| ServerConfig::new(8).call_memory(budget)).await;
+        let open = async |rank| {
+            let spec = TableSpec::new("t", DType::F32, &[1, ROWS]);
+            rig.client(rank).await.create(spec).await.unwrap()
+        };
+        let tables = join_all((0..8).map(open)).await;
+        let ones = Tensor::from_vec(&[1, ROWS], vec![1.0_f32; ROWS]).unwrap();
+        let push = async |table: &Table| table.push(&[0], &ones).await.unwrap().await.unwrap();
+        join_all(tables.iter().map(push)).await;
+        let began = Instant::now();
+        for pulled in join_all(tables.iter().map(all)).await {
+            assert_eq!(pulled, [8.0; ROWS]);
+        }
+        times.push(began.elapsed());
+    }
+    assert!(times[1] > times[0] * 3, "{times:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pull_outlasts_30_s_while_it_moves_or_waits_its_turn_unless_it_has_a_timeout() {
+    let cluster = Cluster::over(1, Link::new(0.04, ms(20)));
+    let rig = Rig::with(&cluster, 1, |_| ServerConfig::new(2).call_memory(1)).await;
+    let (a, b) = (rig.client(0).await, rig.client(1).await);
+    let first = a.create(column("t", ROWS).init(Init::Constant(1.0))).await.unwrap();
+    let second = b.table("t").await.unwrap();
+    let began = Instant::now();
+    let (first, second) = tokio::join!(all(&first), all(&second));
+    assert!(first == [1.0; ROWS] && second == first && began.elapsed() > ms(70_000));
+
+    let hurried = a.with_timeout(ms(5000)).table("t").await.unwrap();
+    fails(hurried.pull_all().await, ErrorKind::TimedOut, &[]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shard_cut_from_a_tensor_does_not_keep_the_rest_of_it() {
+    /// Its memory lives as long as its count is above 1.
+    struct Counted(Vec<u8>, #[expect(dead_code)] std::sync::Arc<()>);
+    impl AsRef<[u8]> for Counted {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    let rig = Rig::new(1, 1).await;
+    let count = std::sync::Arc::new(());
+    let whole = Tensor::from_owner(DType::U8, &[800], Counted(vec![7; 800], count.clone()));
+    let spec = TableSpec::from_tensor("t", whole.unwrap());
+    rig.servers[0].1.create_shard(spec, 3, 8).await.unwrap();
+    assert_eq!(std::sync::Arc::strong_count(&count), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_table_that_the_host_cannot_back_is_refused_whatever_the_limit() {
+    let config = |_| ServerConfig::new(1).memory_limit(u64::MAX);
+    let rig = Rig::with(&Cluster::simulated(1, 0.0), 1, config).await;
+    let kv = rig.client(0).await;
+    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap();
+    let kib: usize = meminfo.split_whitespace().nth(1).unwrap().parse().unwrap();
+    // A little under the host's whole memory, which the kernel would still promise.
+    let spec = TableSpec::new("huge", DType::U8, &[kib, 1000]);
+    fails(kv.create(spec).await, ErrorKind::OutOfMemory, &["\"huge\""]);
+    assert!(kv.tables().await.unwrap().is_empty());
+}
