@@ -45,6 +45,10 @@ impl Budget {
         !lock(&self.state).waiting.is_empty()
     }
 
+    pub(crate) fn is_full(&self) -> bool {
+        !self.admits(&lock(&self.state), 1)
+    }
+
     /// A share if it fits now, or else how much is in use.
     pub(crate) fn try_take(self: &Arc<Self>, amount: u64) -> Result<Share, u64> {
         let mut state = lock(&self.state);

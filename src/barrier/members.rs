@@ -86,6 +86,12 @@ impl Members {
     /// knows of no earlier barrier, unlike a member that only lost its connection.
     pub(crate) fn join(self: &Arc<Self>, rank: u32, newcomer: bool) -> Membership {
         let mut state = lock(&self.state);
+        // After a whole job has left, the next one's ranks are waited for as the first one's were.
+        let left = state.members.values().filter(|member| member.presence == Presence::Left);
+        if newcomer && left.count() == self.size as usize {
+            state.members.clear();
+            state.groups.clear();
+        }
         state.tickets += 1;
         let ticket = state.tickets;
         let presence = Presence::Joined { ticket };
@@ -337,6 +343,21 @@ mod tests {
             arrive(&members, 0, &[0, rank]).await.unwrap_err();
         }
         assert!(lock(&members.state).groups.is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_first_rank_of_the_next_job_waits_for_its_others() {
+        let members = Members::new(2);
+        for member in [members.join(0, true), members.join(1, true)] {
+            member.leave();
+        }
+        let _first = members.join(0, true);
+        let late = async {
+            tokio::task::yield_now().await;
+            let _second = members.join(1, true);
+            arrive(&members, 1, &[0, 1]).await
+        };
+        tokio::try_join!(arrive(&members, 0, &[0, 1]), late).unwrap();
     }
 
     #[tokio::test(start_paused = true)]

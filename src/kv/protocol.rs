@@ -88,9 +88,17 @@ pub(crate) struct ShardInfo {
     /// How many pushes have held a NaN or an infinity, where that is looked for.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) non_finite: u64,
-    /// The fingerprint of the manifest that it was restored from, until it is next saved.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub(crate) origin: Option<u32>,
+    pub(crate) origin: Option<Origin>,
+}
+
+/// The version that a shard was last saved as or restored from.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    /// Its manifest's.
+    pub(crate) fingerprint: u32,
+    /// True from a restore until the next save begins.
+    pub(crate) restored: bool,
 }
 
 /// A request to one life of a server, to be handled once `client`'s step `after` is applied.
@@ -213,7 +221,7 @@ pub(crate) struct ReadManifest {
     pub(crate) version: Option<u64>,
 }
 
-/// As [`Stage::Write`], in format 2. The reply has each file's checksum.
+/// As [`Stage::Write`], in format 2.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct WriteShards {
     pub(crate) name: String,
@@ -221,11 +229,21 @@ pub(crate) struct WriteShards {
     pub(crate) tables: Vec<(usize, TableRef)>,
 }
 
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Written {
+    /// Each file's, in order.
+    pub(crate) checksums: Vec<u32>,
+    /// The earlier versions that this server's rows came from.
+    pub(crate) sources: BTreeSet<u64>,
+}
+
 /// For server 0, which completes the manifest and returns it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Commit {
     pub(crate) name: String,
     pub(crate) manifest: Manifest,
+    /// The earlier versions that the rows of all servers came from.
+    pub(crate) sources: BTreeSet<u64>,
 }
 
 /// Gives each server the committed manifest. The reply lists the older versions that the tables
@@ -234,6 +252,8 @@ pub(crate) struct Commit {
 pub(crate) struct Finish {
     pub(crate) name: String,
     pub(crate) manifest: Manifest,
+    /// As in [`Commit`].
+    pub(crate) sources: BTreeSet<u64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -288,7 +308,7 @@ methods! {
     Shutdown, "shutdown", false, ();
     // From revision 1 on.
     Busy, "busy", true, bool;
-    WriteShards, "write", false, Vec<u32>;
+    WriteShards, "write", false, Written;
     Commit, "commit", false, Manifest;
     Finish, "finish", true, Vec<u64>;
     ListSnapshots, "snapshots", true, Vec<SnapshotVersion>;

@@ -39,7 +39,7 @@ pub(crate) use proto::harness;
 pub use recv_half::RecvHalf;
 pub use send_half::SendHalf;
 pub use session::Peer;
-#[cfg(feature = "rpc")]
+#[cfg(feature = "kv")]
 pub(crate) use session::Traffic;
 pub(crate) use session::Watch;
 pub use stats::{Ping, Stats};

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Instant};
 
-use super::admission::ReplyRoom;
+use super::replies::ReplyRoom;
 use crate::Peer;
 
 /// The router's shared state, and who called with what deadline.

@@ -1,13 +1,6 @@
 //! The life of one call at the server.
 
-use std::{
-    any::Any,
-    future::poll_fn,
-    panic::AssertUnwindSafe,
-    pin::pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{any::Any, future::poll_fn, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use rustc_hash::FxHashMap;
@@ -17,17 +10,14 @@ use tracing::{Instrument, Span, field::Empty};
 
 use super::{
     Handlers, Request, Response,
-    admission::{Admission, GUESS_LASTS, ReplyRoom, SMALL_BYTES, admit},
+    admission::{Admission, admit},
     envelope::{self, Call, Shape},
     layer::{Line, Route},
+    replies::{ReplyRoom, SMALL_BYTES},
 };
 use crate::{
-    Error, ErrorKind, Pipe, RecvHalf, Result,
-    budget::Share,
-    pipe::{Traffic, Watch},
-    sync::bounded,
-    text::list,
-    wire::Reason,
+    Error, ErrorKind, Pipe, RecvHalf, Result, budget::Share, pipe::Watch, sync::bounded,
+    text::list, wire::Reason,
 };
 
 pub(super) struct Dispatcher {
@@ -142,7 +132,7 @@ impl Dispatcher {
             deadline: call.remaining.map(|remaining| Instant::now() + bounded(remaining)),
             body: call.len(),
             size,
-            reply_room: Arc::new(ReplyRoom::new(self.admission.replies.clone())),
+            reply_room: Arc::new(self.admission.replies.new_room()),
         };
         let Admission { calls, requests, .. } = &self.admission;
         Ok((ticket, [admit(calls, 1, "calls")?, admit(requests, size, "bytes")?]))
@@ -173,7 +163,15 @@ impl Dispatcher {
                 reply_room: ticket.reply_room.clone(),
                 line: line.clone(),
             };
-            self.run_with_room(ticket, request).await
+            let handlers_reserve = self.admission.request_queue.is_some();
+            if ticket.shape != Shape::Unary || handlers_reserve {
+                return self.run(request).await;
+            }
+            let recent = &ticket.route.reply_size;
+            self.admission
+                .replies
+                .run_with_room(&ticket.reply_room, recent, self.run(request))
+                .await
         };
         let result = AssertUnwindSafe(run)
             .catch_unwind()
@@ -190,53 +188,23 @@ impl Dispatcher {
             return;
         }
 
+        if let Ok(reply) = &result
+            && reply.is_ok()
+        {
+            ticket.route.reply_size.note(reply.message.descriptor().byte_len());
+        }
         let reply =
             result.map_or_else(|error| envelope::failure(&error, started), |reply| reply.message);
-        let size = reply.descriptor().byte_len();
-        ticket.route.reply_bytes.store(size, Relaxed);
-        let _unsent = (size > SMALL_BYTES).then(|| self.admission.replies.force(size));
+        let (reply, unsent) = self.admission.replies.count(reply);
         ticket.reply_room.close();
         // Before the caller can know that the call is over, and make its next.
         drop(shares);
-        match line.end(reply).await {
+        if let Err(error) = line.end(reply).await {
             // A reply can be over the caller's limits. Any other error ends this one too.
-            Err(error) => drop(
-                line.end(envelope::failure(&error.context("cannot send the reply"), started)).await,
-            ),
-            Ok(()) if size > SMALL_BYTES => self.wait_until_taken(line, watch).await,
-            Ok(()) => {}
-        }
-    }
-
-    /// Runs the handler once there is room for a reply like its last.
-    async fn run_with_room(&self, ticket: &Ticket, request: Request) -> Result<Response> {
-        let expected = ticket.route.reply_bytes.load(Relaxed);
-        let handlers_reserve = self.admission.request_queue.is_some();
-        let guesses = expected > SMALL_BYTES && ticket.shape == Shape::Unary && !handlers_reserve;
-        let mut run = pin!(self.run(request));
-        if guesses {
-            ticket.reply_room.guess(expected).await;
-            if let Ok(result) = timeout(GUESS_LASTS, &mut run).await {
-                return result;
-            }
-            ticket.reply_room.drop_guess();
-        }
-        run.await
-    }
-
-    /// Waits until the caller has taken its reply. A caller that leaves it lying, while other calls
-    /// wait for its room, loses it.
-    async fn wait_until_taken(&self, line: &Line, watch: &Watch) {
-        let mut send = line.send.lock().await;
-        loop {
-            let before = watch.traffic();
-            if timeout(Traffic::PATIENCE, send.flush()).await.is_ok() {
-                return;
-            }
-            if self.admission.replies.has_waiters() && !watch.traffic().has_moved_since(before) {
-                let text = "the reply was not taken, and other calls were waiting for its memory";
-                return watch.abort(Reason::new(ErrorKind::Aborted, text));
-            }
+            let failure = envelope::failure(&error.context("cannot send the reply"), started);
+            let _ = line.end(failure).await;
+        } else if let Some(unsent) = unsent {
+            self.admission.replies.see_off(unsent, watch).await;
         }
     }
 

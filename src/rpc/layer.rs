@@ -4,7 +4,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicU8, AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicU8, Ordering::SeqCst},
     },
     task::{Context, Poll},
     time::Instant,
@@ -14,7 +14,10 @@ use futures::future::BoxFuture;
 use tokio::sync::Mutex;
 use tower::{BoxError, Service, util::BoxCloneSyncService};
 
-use super::{admission::ReplyRoom, envelope};
+use super::{
+    envelope,
+    replies::{RecentSize, ReplyRoom},
+};
 use crate::{Error, ErrorKind, Message, Peer, RecvHalf, Result, SendHalf, budget::Budget};
 
 /// A call on its way through a server's layers.
@@ -47,8 +50,7 @@ pub struct Handlers(pub(super) Option<BoxCloneSyncService<Request, Response, Box
 pub(super) struct Route {
     pub(super) name: &'static str,
     pub(super) streaming: bool,
-    /// The size of its last reply.
-    pub(super) reply_bytes: AtomicU64,
+    pub(super) reply_size: RecentSize,
     pub(super) run: Box<dyn Fn(Request) -> BoxFuture<'static, Result<Response>> + Send + Sync>,
 }
 

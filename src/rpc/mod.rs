@@ -41,18 +41,19 @@ pub(crate) mod envelope;
 mod error;
 mod layer;
 mod method;
+mod replies;
 mod router;
 mod server;
 mod server_stream;
 
-#[cfg(feature = "kv")]
-pub(crate) use admission::SMALL_BYTES;
 pub use client::{Client, gather};
 pub use client_stream::{CallReceiver, CallSender};
 pub use context::Context;
 pub use error::CallError;
 pub use layer::{Handlers, Request, Response};
 pub use method::{Method, Payload, StreamingMethod};
+#[cfg(feature = "kv")]
+pub(crate) use replies::SMALL_BYTES;
 pub use router::Router;
 pub use server::Server;
 pub use server_stream::{Inputs, Outputs};

@@ -7,7 +7,13 @@ use tower::{BoxError, Layer, Service, ServiceExt, util::BoxCloneSyncService};
 
 use super::{
     Context, Handlers, Inputs, Method, Outputs, Payload, Request, Response, SERVICE, Server,
-    StreamingMethod, admission::Admission, body, dispatch::Dispatcher, envelope, layer::Route,
+    StreamingMethod,
+    admission::Admission,
+    body,
+    dispatch::Dispatcher,
+    envelope,
+    layer::Route,
+    replies::{RecentSize, Replies},
 };
 use crate::{Endpoint, Error, ErrorKind, Message, Result, ToAddress, budget::Budget};
 
@@ -168,7 +174,7 @@ impl<S: Send + Sync + 'static> Router<S> {
             admission: Admission {
                 calls: Budget::new(self.max_calls),
                 requests: Budget::new(self.max_bytes),
-                replies,
+                replies: Replies::new(replies),
                 request_queue,
             },
             patience: endpoint.config().liveness_timeout,
@@ -206,7 +212,12 @@ impl<S: Send + Sync + 'static> Router<S> {
                 })
             })
         };
-        self.routes.push(Route { name, streaming, reply_bytes: 0.into(), run: Box::new(run) });
+        self.routes.push(Route {
+            name,
+            streaming,
+            reply_size: RecentSize::new(),
+            run: Box::new(run),
+        });
         self
     }
 }

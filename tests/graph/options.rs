@@ -51,6 +51,11 @@ fn a_file_that_says_what_it_is_is_read_as_that() {
         ("# Undirected graph: a.txt\n# FromNodeId\tToNodeId\n1\t0\n2\t1\n", 3, both_ways),
         ("Source,Target,Type\n1,0,Undirected\n2,1,Undirected\n", 3, both_ways),
         ("Source,Target,Type\n1,0,Directed\n2,1,Undirected\n", 3, &[(1, 0), (2, 1), (1, 2)]),
+        ("Source,Target,Type,Label\n1,0,Undirected\n2,1,Undirected\n", 3, both_ways),
+        ("1\t0\t\"Hello\n\n2\t1\tbye\"\n", 3, path),
+        ("1,0,x\n2,1,\"a\\\"\"", 3, path),
+        ("a,b,weight\n2,1,7\n1,0,7\n", 3, &[(2, 1), (1, 0)]),
+        ("1.0e6,0\n2,1.0E5\n", 1_000_001, &[(1_000_000, 0), (2, 100_000)]),
         ("head,relation,tail\n1,7,0\n2,7,1\n", 3, path),
         ("subject\tpredicate\tobject\n1\tcites\t0\n2\tcites\t1\n", 3, path),
         ("Source,Target,When\n1,0,Mon Jan 06 09:30 2020\n2,1,Tue Jan 07 10:15 2020\n", 3, path),
@@ -69,7 +74,28 @@ fn an_ambiguous_file_is_refused_and_the_option_that_is_named_settles_it() {
     let rows = "4,4,1,2,3\n2,1,3,3,0\n";
     let counted = "4 3\n0 1\n1 2\n2 3\n";
     let indexed = "0,5,6\n1,7,8\n2,5,8\n";
-    let cases: [(_, _, _, &[_]); 8] = [
+    let cases: [(_, _, _, &[_]); 14] = [
+        (
+            "V1,V2,V3\n4,4,1\n2,1,3\n",
+            "row_per_end",
+            plain().row_per_end(true),
+            &[(4, 2), (4, 1), (1, 3)],
+        ),
+        (
+            "edge_index\n4,4,1\n2,1,3\n",
+            "row_per_end",
+            plain().row_per_end(true),
+            &[(4, 2), (4, 1), (1, 3)],
+        ),
+        (
+            "0,1,2,3\n4,4,1,0\n2,1,3,1\n",
+            "row_per_end",
+            plain().row_per_end(true).skip_lines(1),
+            &[(4, 2), (4, 1), (1, 3), (0, 1)],
+        ),
+        ("nodes edges\n3 2\n0 1\n1 2\n", "skip_lines", plain().skip_lines(2), &[(0, 1), (1, 2)]),
+        ("2 1\n0 1\n1 0\n", "skip_lines", plain().skip_lines(1), &[(0, 1), (1, 0)]),
+        ("e1,relation_type,e2\n4,0,5\n", "columns", plain().columns(0, 2), &[(4, 5)]),
         (rows, "row_per_end", plain().row_per_end(true), &[(4, 2), (4, 1), (1, 3), (2, 3), (3, 0)]),
         (rows, "columns", plain().columns(0, 1), &[(4, 4), (2, 1)]),
         (counted, "skip_lines", plain().skip_lines(1), &[(0, 1), (1, 2), (2, 3)]),
@@ -108,6 +134,8 @@ fn a_numpy_array_is_read_in_either_layout_and_order() {
     for file in files {
         assert_eq!(read(file, plain()).unwrap(), (13, vec![(3, 1), (12, 0), (4, 2)]));
     }
+    let by_rows = npy("<i8", false, "(2, 3)", longs(&by_end));
+    assert_eq!(read(by_rows, plain().columns(1, 0)).unwrap().1, [(1, 3), (0, 12), (2, 4)]);
     let square = npy("<i8", false, "(2, 2)", longs(&[1, 2, 3, 4]));
     fails(read(&square, plain()), ErrorKind::InvalidInput, &["row_per_end"]);
     assert_eq!(read(&square, plain().row_per_end(true)).unwrap().1, [(1, 3), (2, 4)]);

@@ -35,34 +35,17 @@ async fn calls_past_the_budget_take_turns_and_one_larger_than_it_goes_alone() {
 
 #[tokio::test(start_paused = true)]
 async fn a_pull_outlasts_30_s_while_it_moves_or_waits_its_turn_unless_it_has_a_timeout() {
-    let cluster = Cluster::over(1, Link::new(0.04, ms(20)));
+    let cluster = Cluster::over(1, Link::new(0.2, ms(20)));
     let rig = Rig::with(&cluster, 1, |_| ServerConfig::new(2).call_memory(1)).await;
     let (a, b) = (rig.client(0).await, rig.client(1).await);
-    let first = a.create(column("t", ROWS).init(Init::Constant(1.0))).await.unwrap();
+    let first = a.create(column("t", 5 * ROWS).init(Init::Constant(1.0))).await.unwrap();
     let second = b.table("t").await.unwrap();
     let began = Instant::now();
     let (first, second) = tokio::join!(all(&first), all(&second));
-    assert!(first == [1.0; ROWS] && second == first && began.elapsed() > ms(70_000));
+    assert!(first == [1.0; 5 * ROWS] && second == first && began.elapsed() > ms(70_000));
 
     let hurried = a.with_timeout(ms(5000)).table("t").await.unwrap();
     fails(hurried.pull_all().await, ErrorKind::TimedOut, &[]);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_shard_cut_from_a_tensor_does_not_keep_the_rest_of_it() {
-    /// Its memory lives as long as its count is above 1.
-    struct Counted(Vec<u8>, #[expect(dead_code)] std::sync::Arc<()>);
-    impl AsRef<[u8]> for Counted {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
-    }
-    let rig = Rig::new(1, 1).await;
-    let count = std::sync::Arc::new(());
-    let whole = Tensor::from_owner(DType::U8, &[800], Counted(vec![7; 800], count.clone()));
-    let spec = TableSpec::from_tensor("t", whole.unwrap());
-    rig.servers[0].1.create_shard(spec, 3, 8).await.unwrap();
-    assert_eq!(std::sync::Arc::strong_count(&count), 1);
 }
 
 #[tokio::test(start_paused = true)]

@@ -80,6 +80,64 @@ async fn a_table_that_is_deleted_and_made_afresh_did_not_come_from_its_old_versi
 }
 
 #[tokio::test(start_paused = true)]
+async fn making_one_of_several_tables_afresh_keeps_the_version_that_it_was_trained_in() {
+    let directory = tempfile::tempdir().unwrap();
+    let config = |_| saving_to(&directory).keep_snapshots(1);
+    let rig = Rig::with(&Cluster::simulated(1, 0.0), 2, config).await;
+    let kv = rig.client(0).await;
+    kv.create(column("u", 2)).await.unwrap();
+    train(&kv, 3).await;
+    kv.delete("t").await.unwrap();
+    train(&kv, 2).await;
+    assert_eq!(versions(&directory), [3, 5]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_server_that_makes_its_rows_afresh_keeps_the_others_from_deleting_the_good_version() {
+    for (restarted, shares_disk) in [(0, true), (1, true), (0, false), (1, false)] {
+        let directory = tempfile::tempdir().unwrap();
+        let disk = |id: u8| directory.path().join(if shares_disk { 0 } else { id }.to_string());
+        let config = |id| saving_to(disk(id)).keep_snapshots(1);
+        let mut rig = Rig::with(&Cluster::simulated(1, 0.0), 2, config).await;
+        train(&rig.client(0).await, 2).await;
+        rig.restart(restarted, config(restarted)).await;
+        let server = &rig.servers[usize::from(restarted)].1;
+        server.create_shard(column("t", 2), restarted.into(), 2).await.unwrap();
+
+        let kv = rig.client(1).await;
+        train(&kv, 2).await;
+        assert_eq!(kv.save_with_report("s").await.unwrap().unrelated_versions(), [2]);
+        assert_eq!(restored(&kv, 2).await, [2.0; 2]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_server_may_restart_from_the_last_save_and_not_from_an_older_one() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut rig = Rig::with(&Cluster::simulated(1, 0.0), 2, |_| saving_to(&directory)).await;
+    train(&rig.client(0).await, 2).await;
+    let from = |version| {
+        saving_to(&directory).restore(StartSnapshot::new("s").server_id(1).version(version))
+    };
+    rig.restart(1, from(1)).await;
+    fails(rig.client(1).await.table("t").await, ErrorKind::InvalidInput, &["different saves"]);
+    rig.restart(1, from(2)).await;
+    assert_eq!(all(&rig.client(1).await.table("t").await.unwrap()).await, [2.0; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn saves_start_again_from_1_after_the_folder_is_moved_away() {
+    let directory = tempfile::tempdir().unwrap();
+    let rig = Rig::with(&Cluster::simulated(1, 0.0), 2, |_| saving_to(&directory)).await;
+    let kv = rig.client(0).await;
+    train(&kv, 7).await;
+    fs::remove_dir_all(directory.path().join("s")).unwrap();
+    train(&kv, 2).await;
+    assert_eq!(versions(&directory), [1, 2]);
+    assert_eq!(restored(&kv, 2).await, [9.0; 2]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_damaged_manifest_makes_no_save_delete_anything() {
     let directory = tempfile::tempdir().unwrap();
     let config = || saving_to(&directory).keep_snapshots(1);

@@ -90,14 +90,15 @@ pub(super) fn read(
 }
 
 fn has_row_per_end(rows: u64, columns: u64, options: &EdgeListOptions) -> Result<bool> {
-    let picked = options.columns.is_some();
+    let stated = options.numbered_columns()?;
+    let picked = stated.is_some();
     match (rows, columns) {
         _ if options.row_per_end && (rows == 2 || picked) => Ok(true),
         _ if options.row_per_end => Err(Error::invalid(format!(
             "it has {rows} rows; set EdgeListOptions::columns to the rows of the sources and the destinations"
         ))),
-        // Two long rows are the ends, so there it picks which is which.
-        _ if picked => Ok(rows == 2 && columns > 3),
+        // Two rows are the ends, so there it picks which is which.
+        _ if picked => Ok(rows == 2 && columns > 2 && stated.iter().flatten().all(|&end| end < 2)),
         (2, 2) => Err(Error::invalid(
             "its shape is [2, 2]; set EdgeListOptions::row_per_end if its first row holds the sources, \
              or EdgeListOptions::columns to 0,1 if each row is an edge",

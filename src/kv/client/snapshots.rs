@@ -1,6 +1,6 @@
 //! Leading the servers through a save or a restore.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures::future::{join_all, try_join_all};
 
@@ -14,7 +14,7 @@ use crate::{
         SnapshotVersion,
         protocol::{
             Commit, DeleteSnapshot, Finish, ListSnapshots, REVISION, ReadManifest, Restore, Save,
-            Stage, TableRef, WriteShards,
+            Stage, TableRef, WriteShards, Written,
         },
         snapshot::{Format, Manifest, SavedShard, SavedTable, file_name},
     },
@@ -77,15 +77,20 @@ impl Client {
         let writes = self.links().iter().map(|link| write(link, name, &manifest, &tables));
         let written: Result<Vec<_>> =
             join_all(writes.collect::<Vec<_>>()).await.into_iter().collect();
-        let mut checksums = match written {
-            Ok(checksums) => checksums.into_iter().map(Vec::into_iter).collect::<Vec<_>>(),
+        let written = match written {
+            Ok(written) => written,
             Err(error) => return Err(self.discard(name, version, error).await),
         };
+        // One server may have restarted and made its rows afresh.
+        let mut sources = written[0].sources.clone();
+        sources.retain(|source| written.iter().all(|server| server.sources.contains(source)));
+        let mut checksums: Vec<_> =
+            written.into_iter().map(|server| server.checksums.into_iter()).collect();
         for shard in manifest.tables.iter_mut().flat_map(|table| &mut table.shards) {
             shard.checksum = checksums[shard.server].next();
         }
 
-        let manifest = match commit(self.link(0), name, manifest).await {
+        let manifest = match commit(self.link(0), name, manifest, &sources).await {
             Ok(manifest) => manifest,
             // After any failure but a refusal, the manifest may name this version.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
@@ -94,17 +99,18 @@ impl Client {
             Err(error) => return Err(error),
         };
         let finishes: Vec<_> =
-            self.links().iter().map(|link| finish(link, name, &manifest)).collect();
-        let mut unrelated = Vec::new();
-        for (server, finished) in join_all(finishes).await.into_iter().enumerate() {
+            self.links().iter().map(|link| finish(link, name, &manifest, &sources)).collect();
+        let mut unrelated = BTreeSet::new();
+        for finished in join_all(finishes).await {
             match finished {
-                Ok(versions) if server == 0 => unrelated = versions,
-                Ok(_) => {}
+                Ok(versions) => unrelated.extend(versions),
                 Err(error) => {
                     tracing::warn!(%error, "the snapshot is saved, but a server has not tidied up")
                 }
             }
         }
+        // A server may have seen the last files of a version that another was deleting.
+        unrelated.retain(|version| !sources.contains(version));
         if !unrelated.is_empty() {
             let versions = list(&unrelated);
             tracing::warn!(
@@ -113,7 +119,7 @@ impl Client {
                 "saved tables that did not come from these versions, which are kept"
             );
         }
-        Ok(SaveReport { version, unrelated })
+        Ok(SaveReport { version, unrelated: unrelated.into_iter().collect() })
     }
 
     /// Loads the newest version of the snapshot `name`, in place of any tables of the same names,
@@ -258,8 +264,8 @@ fn plan(tables: &[Table], format: Format, version: u64, servers: usize) -> Manif
     }
 }
 
-/// Has one server write its shards. Returns their checksums in order, if the format has any.
-async fn write(link: &Link, name: &str, manifest: &Manifest, tables: &[Table]) -> Result<Vec<u32>> {
+/// Has one server write its shards. In format 1 it tells nothing of them.
+async fn write(link: &Link, name: &str, manifest: &Manifest, tables: &[Table]) -> Result<Written> {
     let version = manifest.version;
     let mut here: Vec<(usize, TableRef)> = Vec::new();
     for (index, table) in tables.iter().enumerate() {
@@ -269,36 +275,57 @@ async fn write(link: &Link, name: &str, manifest: &Manifest, tables: &[Table]) -
     }
     if manifest.format == Format::FIRST {
         link.call(stage(name, Stage::Write { version, tables: here }), Patience::UNLIMITED).await?;
-        return Ok(Vec::new());
+        return Ok(Written::default());
     }
     let count = here.len();
-    let checksums = link
+    let written = link
         .call(WriteShards { name: name.to_owned(), version, tables: here }, Patience::UNLIMITED)
         .await?;
-    if checksums.len() != count {
+    if written.checksums.len() != count {
         return Err(link.blame(Error::protocol("the server did not give a checksum for each file")));
     }
-    Ok(checksums)
+    Ok(written)
 }
 
 /// Returns the manifest as server 0 has completed it.
-async fn commit(link: &Link, name: &str, manifest: Manifest) -> Result<Manifest> {
+async fn commit(
+    link: &Link,
+    name: &str,
+    manifest: Manifest,
+    sources: &BTreeSet<u64>,
+) -> Result<Manifest> {
     if manifest.format == Format::FIRST {
         link.call(stage(name, Stage::Commit(manifest.clone())), Patience::UNLIMITED).await?;
         return Ok(manifest);
     }
-    link.call(Commit { name: name.to_owned(), manifest }, Patience::UNLIMITED).await
+    link.call(
+        Commit { name: name.to_owned(), manifest, sources: sources.clone() },
+        Patience::UNLIMITED,
+    )
+    .await
 }
 
 /// Has one server delete what is too old. Returns the versions that the tables did not come from.
-async fn finish(link: &Link, name: &str, manifest: &Manifest) -> Result<Vec<u64>> {
+async fn finish(
+    link: &Link,
+    name: &str,
+    manifest: &Manifest,
+    sources: &BTreeSet<u64>,
+) -> Result<Vec<u64>> {
     if manifest.format != Format::FIRST {
-        let finish = Finish { name: name.to_owned(), manifest: manifest.clone() };
+        let finish =
+            Finish { name: name.to_owned(), manifest: manifest.clone(), sources: sources.clone() };
         return link.call(finish, Patience::UNLIMITED).await;
     }
     // A server of the first release would delete every older version, so it is not asked.
     if link.ends.revision >= REVISION {
         link.call(stage(name, Stage::Prune(manifest.version)), Patience::UNLIMITED).await?;
+    } else {
+        tracing::warn!(
+            name,
+            server = link.ends.server,
+            "this server keeps every version of the snapshot; upgrade it, or delete old ones by hand"
+        );
     }
     Ok(Vec::new())
 }

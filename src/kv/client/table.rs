@@ -1,6 +1,6 @@
 //! An open table: splitting requests among its shards, and putting the answers back in order.
 
-use std::{collections::BTreeSet, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use futures::future::try_join_all;
 
@@ -63,10 +63,13 @@ impl Table {
                 definition.name
             )));
         }
-        let origins: BTreeSet<_> = found.iter().filter_map(|(_, info)| info.origin).collect();
-        if origins.len() > 1 {
+        // Saves that overlap end at different times on each server, so those alone prove nothing.
+        let origins: Vec<_> = found.iter().filter_map(|(_, info)| info.origin).collect();
+        if origins.iter().any(|origin| origin.restored)
+            && origins.iter().any(|origin| origin.fingerprint != origins[0].fingerprint)
+        {
             return Err(Error::invalid(format!(
-                "the servers have restored table {:?} from different saves; restore one on all of them",
+                "the servers hold table {:?} from different saves; restore one on all of them",
                 definition.name
             )));
         }

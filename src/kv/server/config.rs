@@ -110,7 +110,8 @@ impl ServerConfig {
     /// Sets the most bytes of pushes, requests and replies in flight. A reply counts before it is
     /// built. Calls past the limit wait their turn, one that is larger than it runs alone, and those
     /// of at most 64 KiB never wait. The default is 1 GiB, or a tenth of the available memory if
-    /// that is less.
+    /// that is less. Pushes that arrive ahead of their turn count against
+    /// [`Config::endpoint_memory_budget`](crate::Config::endpoint_memory_budget) instead.
     pub fn call_memory(mut self, bytes: u64) -> Self {
         self.call_memory = Some(bytes);
         self

@@ -60,12 +60,14 @@ pub(super) fn router(state: Arc<State>) -> Router<State> {
             })
         })
         .method(|context, call: Addressed<Commit>| {
-            on_snapshots(context, call, |all, Commit { name, manifest }| {
+            on_snapshots(context, call, |all, Commit { name, manifest, sources }| {
+                all.keep_common(&name, manifest.version, &sources);
                 all.commit(&name, manifest)
             })
         })
         .method(|context, call: Addressed<Finish>| {
-            on_snapshots(context, call, |all, Finish { name, manifest }| {
+            on_snapshots(context, call, |all, Finish { name, manifest, sources }| {
+                all.keep_common(&name, manifest.version, &sources);
                 all.finish(&name, &manifest)
             })
         })

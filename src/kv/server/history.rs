@@ -9,17 +9,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::kv::snapshot::Parent;
 
-/// The generations of some tables. A table that is created or restored gets a new one.
-pub(super) type Generations = BTreeSet<u64>;
-
 /// The versions that the tables came from, by snapshot and number.
 #[derive(Debug, Default)]
 pub(super) struct History(BTreeMap<String, BTreeMap<u64, Source>>);
 
 #[derive(Debug)]
 struct Source {
-    /// The tables that it stands for. It is forgotten when one of them is replaced.
-    tables: Generations,
+    /// The names of its tables. It is forgotten when another table is made under one of them.
+    tables: BTreeSet<String>,
+    /// Those of them that have not been deleted. It is forgotten when none is left.
+    live: BTreeSet<String>,
     /// Whether it is known to have been committed, and then its manifest's fingerprint if known.
     committed: bool,
     fingerprint: Option<u32>,
@@ -27,8 +26,8 @@ struct Source {
 
 impl History {
     /// `tables` are being written as `version`.
-    pub(super) fn note_written(&mut self, name: &str, version: u64, tables: Generations) {
-        let source = Source { tables, committed: false, fingerprint: None };
+    pub(super) fn note_written(&mut self, name: &str, version: u64, tables: BTreeSet<String>) {
+        let source = Source { live: tables.clone(), tables, committed: false, fingerprint: None };
         self.0.entry(name.to_owned()).or_default().insert(version, source);
     }
 
@@ -44,7 +43,7 @@ impl History {
         &mut self,
         name: &str,
         versions: Vec<Parent>,
-        tables: &Generations,
+        tables: &BTreeSet<String>,
     ) {
         for Parent { version, fingerprint } in versions {
             self.note_written(name, version, tables.clone());
@@ -53,13 +52,32 @@ impl History {
     }
 
     /// A table was deleted on purpose. Its versions may still go, if another table came from them.
-    pub(super) fn note_deleted(&mut self, generation: u64) {
-        self.retain(|source| !(source.tables.remove(&generation) && source.tables.is_empty()));
+    pub(super) fn note_deleted(&mut self, table: &str) {
+        self.retain(|source| !(source.live.remove(table) && source.live.is_empty()));
     }
 
-    /// A table was replaced by a restore.
-    pub(super) fn note_replaced(&mut self, generation: u64) {
-        self.retain(|source| !source.tables.contains(&generation));
+    /// A table was created or restored, and so did not come from any that had its name.
+    pub(super) fn note_made(&mut self, table: &str) {
+        self.retain(|source| !source.tables.contains(table));
+    }
+
+    /// The versions before `version`, committed or not.
+    pub(super) fn before(&self, name: &str, version: u64) -> BTreeSet<u64> {
+        let earlier = self.0.get(name).into_iter().flat_map(|sources| sources.range(..version));
+        earlier.map(|(&version, _)| version).collect()
+    }
+
+    /// Forgets the versions before `version` that are not `common` to all servers. Another server's
+    /// rows did not come from those.
+    pub(super) fn keep_common(&mut self, name: &str, version: u64, common: &BTreeSet<u64>) {
+        if let Some(sources) = self.0.get_mut(name) {
+            sources.retain(|other, _| *other >= version || common.contains(other));
+        }
+    }
+
+    /// The tables of `version` that are still live, if they came from it.
+    pub(super) fn live_tables(&self, name: &str, version: u64) -> Option<&BTreeSet<String>> {
+        Some(&self.0.get(name)?.get(&version)?.live)
     }
 
     pub(super) fn contains(&self, name: &str, version: u64) -> bool {
@@ -78,10 +96,11 @@ impl History {
         earlier.filter(|(_, source)| source.committed).map(to_parent).collect()
     }
 
-    /// The versions, committed or not, that are older than the last `keep` that are committed.
-    pub(super) fn expired(&self, name: &str, keep: usize) -> Vec<Parent> {
+    /// The versions, committed or not, that are older than the last `keep` committed ones up to
+    /// `newest`. Higher numbers do not count, since numbers start again if the files are moved away.
+    pub(super) fn expired(&self, name: &str, newest: u64, keep: usize) -> Vec<Parent> {
         let Some(sources) = self.0.get(name) else { return Vec::new() };
-        let mut committed = sources.iter().rev().filter(|(_, source)| source.committed);
+        let mut committed = sources.range(..=newest).rev().filter(|(_, source)| source.committed);
         let oldest_kept = committed.nth(keep - 1).map_or(0, |(&version, _)| version);
         sources.range(..oldest_kept).map(to_parent).collect()
     }

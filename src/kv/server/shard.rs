@@ -243,3 +243,23 @@ fn fill<T: Number>(values: &mut Column, rows: Range<usize>, init: &Init) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kv::TableSpec;
+
+    #[test]
+    fn a_whole_tensor_becomes_the_table_and_a_part_of_one_does_not_keep_the_rest() {
+        for (rows, adopts) in [(0..800, true), (0..100, false)] {
+            let whole = Tensor::from(vec![7_u8; 800]);
+            let address = whole.as_bytes().unwrap().as_ptr();
+            let definition = TableSpec::new("t", whole.dtype(), &[800]).definition;
+            let init = Init::Tensor(whole.rows(rows.clone()).unwrap());
+            drop(whole);
+            let shard = Shard::new(&definition, rows, init, &ServerConfig::new(1)).unwrap();
+            let Column::Private(values) = shard.values() else { panic!("it is not shared") };
+            assert_eq!(values.bytes().as_ptr() == address, adopts);
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! A server's part of saving and restoring. Everything here blocks.
 
 use std::{
+    collections::BTreeSet,
     ops::Range,
     path::Path,
     sync::{Arc, Mutex},
@@ -17,7 +18,7 @@ use crate::{
     Error, ErrorKind, Result,
     kv::{
         Init, SnapshotDirectory,
-        protocol::{Stage, TableRef},
+        protocol::{Origin, Stage, TableRef, Written},
         snapshot::{
             BLOCK_BYTES, Folder, Format, Manifest, Parent, ShardWriter, file_name, read_shard,
         },
@@ -74,14 +75,14 @@ impl Snapshots {
         }
     }
 
-    /// Writes this server's shard of each table, by its index in the manifest. Returns the checksums.
+    /// Writes this server's shard of each table, by its index in the manifest.
     pub(super) fn write(
         &self,
         name: &str,
         version: u64,
         format: Format,
         tables: &[(usize, TableRef)],
-    ) -> Result<Vec<u32>> {
+    ) -> Result<Written> {
         let folder = self.folder(name)?;
         // Noted first, so that a table which is replaced from now on takes this version with it.
         self.tables.note_save(name, version);
@@ -99,7 +100,14 @@ impl Snapshots {
             files.push((entry, path));
         }
         folder.make_directory(version)?;
-        files.iter().map(|(entry, path)| write_shard(entry, path, format)).collect()
+        let checksums = files.iter().map(|(entry, path)| write_shard(entry, path, format));
+        let checksums = checksums.collect::<Result<_>>()?;
+        Ok(Written { checksums, sources: lock(&self.tables.history).before(name, version) })
+    }
+
+    /// Of the versions before `version`, the rows of all servers came only from `sources`.
+    pub(super) fn keep_common(&self, name: &str, version: u64, sources: &BTreeSet<u64>) {
+        lock(&self.tables.history).keep_common(name, version, sources);
     }
 
     /// Completes `manifest` and makes it the newest, at server 0.
@@ -136,8 +144,9 @@ impl Snapshots {
     fn prune(&self, name: &str, version: u64, fingerprint: Option<u32>) -> Result<Vec<u64>> {
         let folder = self.folder(name)?;
         let _turn = lock(&self.changing);
-        lock(&self.tables.history).note_committed(name, version, fingerprint);
-        let expired = lock(&self.tables.history).expired(name, self.tables.config.keep_snapshots);
+        self.tables.note_committed(name, version, fingerprint);
+        let keep = self.tables.config.keep_snapshots;
+        let expired = lock(&self.tables.history).expired(name, version, keep);
         for old in expired {
             // Someone may have put another version under that number since.
             let is_same = !folder.has_manifest(old.version)
@@ -222,7 +231,7 @@ impl Snapshots {
             let fill = |shard: &mut Shard| fill_shard(shard, &folder, &manifest, index);
             let built = self.tables.build(table.definition.clone(), rows, Init::Zeros, fill);
             let entry = built.map_err(|error| self.explain_no_room(error, &manifest))?;
-            *lock(&entry.origin) = Some(fingerprint);
+            *lock(&entry.origin) = Some(Origin { fingerprint, restored: true });
             entries.push(entry);
         }
         // The manifest that came may lack fields, and then its fingerprint is not the file's.

@@ -1,7 +1,7 @@
 //! A server's shards by name, within its memory limit.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     ops::Range,
     sync::{
         Arc, Mutex,
@@ -14,7 +14,7 @@ use tokio::sync::RwLock;
 use super::{
     config::ServerConfig,
     heavy::{cost, heavy},
-    history::{Generations, History},
+    history::History,
     shard::Shard,
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
     kv::{
         Init,
         number::is_finite,
-        protocol::{Create, Delete, Push, ShardInfo, TableRef},
+        protocol::{Create, Delete, Origin, Push, ShardInfo, TableRef},
         snapshot::Parent,
         spec::Definition,
     },
@@ -58,7 +58,7 @@ pub(super) struct Entry {
     /// These three are the fields of [`ShardInfo`] that change.
     complete: AtomicBool,
     non_finite: AtomicU64,
-    pub(super) origin: Mutex<Option<u32>>,
+    pub(super) origin: Mutex<Option<Origin>>,
     _memory: Share,
 }
 
@@ -155,7 +155,11 @@ impl Tables {
         let this = self.clone();
         let bytes = size_of_shard(&definition, &rows)?;
         let entry = heavy(bytes, move || this.build(definition, rows, init, |_| Ok(()))).await?;
-        lock(&self.entries).insert(entry.info.definition.name.clone(), entry.clone());
+        let name = &entry.info.definition.name;
+        let mut entries = lock(&self.entries);
+        entries.insert(name.clone(), entry.clone());
+        lock(&self.history).note_made(name);
+        drop(entries);
         Ok((entry, true))
     }
 
@@ -209,7 +213,8 @@ impl Tables {
         versions: Vec<Parent>,
         restored: Vec<Arc<Entry>>,
     ) {
-        let generations = restored.iter().map(|entry| entry.info.generation).collect();
+        let names: BTreeSet<_> =
+            restored.iter().map(|entry| entry.info.definition.name.clone()).collect();
         let mut replaced = Vec::new();
         let mut entries = lock(&self.entries);
         let mut history = lock(&self.history);
@@ -217,22 +222,33 @@ impl Tables {
             entry.complete.store(true, Relaxed);
             replaced.extend(entries.insert(entry.info.definition.name.clone(), entry));
         }
-        for old in &replaced {
-            history.note_replaced(old.info.generation);
+        for name in &names {
+            history.note_made(name);
         }
-        history.note_restored(snapshot, versions, &generations);
+        history.note_restored(snapshot, versions, &names);
         drop((history, entries));
     }
 
     /// The tables are about to be written as `version` of `snapshot`.
     pub(super) fn note_save(&self, snapshot: &str, version: u64) {
         let entries = lock(&self.entries);
-        let generations: Generations =
-            entries.values().map(|entry| entry.info.generation).collect();
-        lock(&self.history).note_written(snapshot, version, generations);
-        // A server that restarts may restore this version alone, and still be in step.
+        lock(&self.history).note_written(snapshot, version, entries.keys().cloned().collect());
         for entry in entries.values() {
-            *lock(&entry.origin) = None;
+            if let Some(origin) = &mut *lock(&entry.origin) {
+                origin.restored = false;
+            }
+        }
+    }
+
+    /// That save has been committed, with a manifest of this `fingerprint` if it is known.
+    pub(super) fn note_committed(&self, snapshot: &str, version: u64, fingerprint: Option<u32>) {
+        let entries = lock(&self.entries);
+        let mut history = lock(&self.history);
+        history.note_committed(snapshot, version, fingerprint);
+        let saved = history.live_tables(snapshot, version).into_iter().flatten();
+        for entry in saved.filter_map(|name| entries.get(name)) {
+            *lock(&entry.origin) =
+                fingerprint.map(|fingerprint| Origin { fingerprint, restored: false });
         }
     }
 
@@ -266,7 +282,7 @@ impl Tables {
         });
         let old = same.then(|| entries.remove(&table.name));
         if same {
-            lock(&self.history).note_deleted(table.generation);
+            lock(&self.history).note_deleted(&table.name);
         }
         drop(entries);
         if old.is_some() && !unless_complete {

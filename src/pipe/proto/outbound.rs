@@ -131,6 +131,12 @@ impl Outbound {
         Poll::Ready(self.refusal.take().map_or(result, Err))
     }
 
+    /// Whether the last message has not begun to leave, because the reader has not made room for it.
+    #[cfg(feature = "rpc")]
+    pub(super) fn waits_for_reader(&self) -> bool {
+        self.held.is_some() || self.asking.is_some()
+    }
+
     /// Resolves once this direction has failed.
     #[cfg(feature = "rpc")]
     pub(super) fn poll_failed(

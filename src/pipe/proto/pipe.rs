@@ -92,6 +92,12 @@ impl PipeState {
         self.outbound.ending().has_failed()
     }
 
+    /// Whether the last message that was sent waits for the peer's reader to want it.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn waits_for_reader(&self) -> bool {
+        self.outbound.waits_for_reader()
+    }
+
     /// Resolves once [`sending_has_failed`](Self::sending_has_failed).
     #[cfg(feature = "rpc")]
     pub(crate) fn poll_sending_failed(

@@ -4,13 +4,13 @@ mod lanes;
 mod peer;
 mod pipe_ref;
 mod shared;
-#[cfg(feature = "rpc")]
+#[cfg(feature = "kv")]
 mod traffic;
 mod watch;
 
 pub use peer::Peer;
 pub(super) use pipe_ref::{NewPipe, PipeRef};
 pub(super) use shared::{Request, Session};
-#[cfg(feature = "rpc")]
+#[cfg(feature = "kv")]
 pub(crate) use traffic::Traffic;
 pub(crate) use watch::Watch;

@@ -138,7 +138,7 @@ impl Session {
         });
     }
 
-    #[cfg(feature = "rpc")]
+    #[cfg(feature = "kv")]
     pub(in crate::pipe) fn traffic(&self) -> super::traffic::Traffic {
         let (path, _) = self.with(|state| state.total_path());
         super::traffic::Traffic(path.bytes_sent + path.bytes_received)

@@ -38,9 +38,10 @@ impl Watch {
         .await;
     }
 
+    /// Whether the last message that was sent waits for the peer's reader to want it.
     #[cfg(feature = "rpc")]
-    pub(crate) fn traffic(&self) -> super::traffic::Traffic {
-        self.session.traffic()
+    pub(crate) fn waits_for_reader(&self) -> bool {
+        self.change(|pipe, _| pipe.waits_for_reader()).unwrap_or(false)
     }
 
     #[cfg(feature = "rpc")]

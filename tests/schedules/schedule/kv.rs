@@ -38,7 +38,7 @@ struct Claims {
     pushes: RefCell<Vec<[RangeInclusive<u32>; 2]>>,
     /// How many barrier calls each rank has begun.
     calls: [Cell<usize>; 2],
-    /// How many clients have connected. One that restarts counts its calls from 1 again.
+    /// How many clients have begun to connect. One that restarts counts its calls from 1 again.
     connected: [Cell<usize>; 2],
 }
 
@@ -94,9 +94,9 @@ async fn train(
     width: usize,
 ) -> Option<()> {
     world.dawdle().await;
+    claims.connected[rank].update(|count| count + 1);
     let mut client =
         world.judge(Client::connect(&endpoint, rank as u32, SERVERS.map(address)).await)?;
-    claims.connected[rank].update(|count| count + 1);
     if !world.harsh {
         client = client.with_timeout(Duration::from_secs(600));
     }

@@ -16,6 +16,10 @@ use crate::{
 pub(super) struct Shape {
     first_line: usize,
     width: usize,
+    /// Whether a header gives each column a name that means something.
+    is_described: bool,
+    /// Whether the first line is 0, 1, 2 and so on, as pandas heads columns that have no names.
+    first_counts_columns: bool,
     /// The first line's third field, if that is an id.
     first_third: Option<i64>,
     lines: usize,
@@ -26,11 +30,13 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) fn new(first_line: usize, first: &Fields) -> Self {
+    pub(super) fn new(first_line: usize, first: &Fields, is_described: bool) -> Self {
         let first_third = first.get(2).and_then(id);
         Self {
             first_line,
             width: first.filled(),
+            is_described,
+            first_counts_columns: (0..).zip(first.iter()).all(|(at, field)| id(field) == Some(at)),
             first_third,
             lines: 0,
             lines_with_third: 0,
@@ -49,16 +55,11 @@ impl Shape {
         self.lines_with_third += usize::from(fields.get(2).is_some_and(is_id));
     }
 
-    pub(super) fn check(
-        &self,
-        edges: &Edges,
-        has_header: bool,
-        options: &EdgeListOptions,
-    ) -> Result<()> {
-        let Self { first_line, width, lines, .. } = *self;
+    pub(super) fn check(&self, edges: &Edges, options: &EdgeListOptions) -> Result<()> {
+        let Self { first_line, width, lines, is_described, .. } = *self;
         let as_edges = "EdgeListOptions::columns to 0,1 if each line is an edge";
         let has_index = self.first_column_counts(edges);
-        let doubt = if !has_header && self.may_have_row_per_end() {
+        let doubt = if !is_described && self.may_have_row_per_end() {
             let index = if has_index {
                 "; the first column also counts the lines, as an index would"
             } else {
@@ -68,7 +69,7 @@ impl Shape {
                 "it has {lines} lines of {width} numbers; set EdgeListOptions::row_per_end if one line holds the \
                  sources and the next the destinations, or {as_edges}{index}"
             )
-        } else if !has_header && self.may_be_matrix(edges) {
+        } else if !is_described && self.may_be_matrix(edges) {
             format!(
                 "it looks like an adjacency matrix, and not a list of edges; list the edges, or set {as_edges}"
             )
@@ -76,7 +77,8 @@ impl Shape {
             "the first column counts the lines, so it may not be the sources; set EdgeListOptions::columns to 1,2 \
              if it is an index, or to 0,1 if it is not"
                 .to_owned()
-        } else if !has_header && options.skip_lines.is_none() && self.may_start_with_counts(edges) {
+        } else if !is_described && options.skip_lines.is_none() && self.may_start_with_counts(edges)
+        {
             format!(
                 "line {first_line} may be the counts of nodes and edges; set EdgeListOptions::skip_lines to \
                  {first_line} if it is, or to 0 if it is an edge"
@@ -90,7 +92,8 @@ impl Shape {
     /// Two rows of ids, or a few long rows such as sources, destinations and weights.
     fn may_have_row_per_end(&self) -> bool {
         let is_wide = (self.lines == 2 && self.width > 2) || (self.width > 4 && self.lines <= 3);
-        is_wide && self.full_lines == self.lines.min(2)
+        let is_dataframe = self.first_counts_columns && self.width > 3 && self.lines == 3;
+        (is_wide || is_dataframe) && self.full_lines == self.lines.min(2)
     }
 
     fn may_be_matrix(&self, edges: &Edges) -> bool {
@@ -123,7 +126,11 @@ impl Shape {
             // With a single line after it, too many true edge lists would pass for this.
             (2, _) if rest < 2 => false,
             (2, _) => {
+                // Each undirected edge may be listed both ways.
                 (b == rest && a >= fewest_nodes)
+                    || (b.checked_mul(2) == Some(rest)
+                        && (fewest_nodes..=greatest + 1).contains(&a)
+                        && is_symmetric(sources, destinations))
                     || (a == rest && (fewest_nodes..=greatest + 1).contains(&b))
             }
             // Rows, columns and entries, as in Matrix Market without its banner.
@@ -135,4 +142,11 @@ impl Shape {
             _ => false,
         }
     }
+}
+
+/// Whether each node is a source as often as a destination, by sums that need no memory.
+fn is_symmetric(sources: &[i64], destinations: &[i64]) -> bool {
+    let sum =
+        |ids: &[i64]| ids.iter().fold(0_i64, |sum, &id| sum.wrapping_add(id.wrapping_mul(id)));
+    sum(sources) == sum(destinations)
 }

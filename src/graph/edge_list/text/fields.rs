@@ -2,7 +2,10 @@
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
-use super::lines::Lines;
+use super::{
+    id::is_id,
+    lines::{Lines, Next},
+};
 use crate::{
     Error, Result,
     graph::edge_list::edges::{push, reserve},
@@ -95,17 +98,43 @@ impl Fields {
     }
 
     /// Splits the current line, with those after it if a quoted field goes on there.
+    ///
+    /// A quote is a stray one if it opens after an edge's ids, and the next line is an edge too.
     pub(super) fn split_record(&mut self, lines: &mut Lines) -> Result<()> {
         let Some(number) = lines.current().map(|line| line.number) else { return Ok(()) };
+        let mut has_joined_data = false;
         for _ in 0..MAX_JOINED_LINES {
             if self.split(lines.current().map_or("", |line| line.text))? {
                 return Ok(());
             }
-            if !lines.join_next()? {
-                break;
+            let may_be_stray = !has_joined_data && self.id_columns().is_some();
+            match lines.peek()? {
+                Next::End if may_be_stray => return Ok(()),
+                Next::End => break,
+                Next::Data(next) if self.has_ids_like_ours(next)? => {
+                    if may_be_stray {
+                        return Ok(());
+                    }
+                    break;
+                }
+                Next::Data(_) => has_joined_data = true,
+                Next::NoData => {}
             }
+            lines.join_next()?;
         }
         Err(Error::invalid(format!("line {number}: a quote opens here and is not closed")))
+    }
+
+    /// The first two columns that hold ids.
+    fn id_columns(&self) -> Option<[usize; 2]> {
+        let mut columns = (0..self.len()).filter(|&column| self.get(column).is_some_and(is_id));
+        Some([columns.next()?, columns.next()?])
+    }
+
+    fn has_ids_like_ours(&self, line: &str) -> Result<bool> {
+        let mut other = Self::new(self.separator);
+        other.split(line)?;
+        Ok(self.id_columns().is_some() && other.id_columns() == self.id_columns())
     }
 
     /// Splits `line`. Returns false if it ends inside quotes.

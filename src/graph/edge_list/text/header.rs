@@ -33,12 +33,19 @@ const OTHER_NAMES: &[&str] = &[
     "predicate",
     "rel",
     "relation",
+    "relationship",
+    "relationtype",
+    "reltype",
     "time",
     "timestamp",
     "type",
     "weight",
     "year",
 ];
+
+/// What a header calls the counts of nodes and edges.
+const COUNT_NAMES: &[&str] =
+    &["arcs", "edges", "m", "n", "nodes", "num_edges", "num_nodes", "vertices"];
 
 /// More lines of words than this before the first edge are data that we cannot read.
 const MAX_TITLES: usize = 1000;
@@ -81,7 +88,19 @@ impl Preamble {
         Ok((preamble, None))
     }
 
-    pub(super) fn has_header(&self) -> bool {
+    /// Whether a header gives each column of the edge `first` a name that means something. R's `V1`,
+    /// `V2` and `V3` do not, and `nodes edges` heads only a line of counts.
+    pub(super) fn describes(&self, first: &Fields) -> Result<bool> {
+        let Some((_, header)) = self.titles.last() else { return Ok(false) };
+        let names = names(header, first.separator())?;
+        let is_numbered = |name: &String| name.ends_with(|c: char| c.is_ascii_digit());
+        let is_count = |name: &String| COUNT_NAMES.contains(&&*name.to_lowercase());
+        Ok(names.len() == first.len()
+            && !(names.len() > 2 && names.iter().all(is_numbered))
+            && !names.iter().take(2).all(is_count))
+    }
+
+    fn has_header(&self) -> bool {
         !self.titles.is_empty()
     }
 
@@ -204,7 +223,10 @@ impl Preamble {
             names.insert(0, String::new());
         }
         let is_whole = names.len() == first.len();
-        let type_column = names.iter().position(|name| plain(name) == "type").filter(|_| is_whole);
+        // Gephi leaves out the empty columns at the end of a line.
+        let covers_line = is_whole || (self.has_header() && names.len() > first.len());
+        let type_column =
+            names.iter().position(|name| plain(name) == "type").filter(|_| covers_line);
         let picked = match (&options.columns, find_ends(&names, options)) {
             (Some(Columns::Numbered(ends)), _) => Some(*ends),
             (_, [Some(source), Some(destination)]) if is_whole => Some([source, destination]),

@@ -9,6 +9,8 @@ pub(super) fn id(field: &str) -> Option<i64> {
         return (0..i64::MAX).contains(&id).then_some(id);
     }
     let (mantissa, exponent) = field.split_once(['e', 'E']).unwrap_or((field, "0"));
+    // Julia and Java write no sign here, and as many digits as the value needs.
+    let is_shortest = !exponent.starts_with('+');
     let exponent = exponent.parse::<usize>().ok()?;
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
     if whole.is_empty() || !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit())
@@ -23,7 +25,7 @@ pub(super) fn id(field: &str) -> Option<i64> {
     // fixed precision, which shows itself in final zeros; or by a spreadsheet, from 1E+11 on. R
     // leaves out only zeros, and only of numbers with few other digits.
     let may_be_rounded = fraction.len() > 3 || fraction.ends_with('0') || exponent >= 11;
-    if exponent > fraction.len() && may_be_rounded {
+    if exponent > fraction.len() && may_be_rounded && !is_shortest {
         return None;
     }
     if fraction.bytes().skip(exponent).any(|byte| byte != b'0') {

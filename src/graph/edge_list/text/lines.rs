@@ -17,6 +17,13 @@ pub(super) struct Line<'a> {
     pub(super) is_comment: bool,
 }
 
+pub(super) enum Next<'a> {
+    Data(&'a str),
+    /// A blank line or a comment.
+    NoData,
+    End,
+}
+
 pub(super) struct Lines<'a> {
     input: Box<dyn BufRead + 'a>,
     text: String,
@@ -26,6 +33,8 @@ pub(super) struct Lines<'a> {
     current: Option<(usize, usize, bool)>,
     /// True if the last line ended in a carriage return, so a line feed may complete that ending.
     after_return: bool,
+    /// The next line, if it has been looked at.
+    peeked: Option<String>,
 }
 
 impl<'a> Lines<'a> {
@@ -36,8 +45,14 @@ impl<'a> Lines<'a> {
             .bom_override(true)
             .build(input);
         let input = Box::new(BufReader::new(decoder));
-        let mut lines =
-            Self { input, text: String::new(), number: 0, current: None, after_return: false };
+        let mut lines = Self {
+            input,
+            text: String::new(),
+            number: 0,
+            current: None,
+            after_return: false,
+            peeked: None,
+        };
         while lines.number < skip && lines.read_line(Vec::new())? {}
         lines.advance()?;
         Ok(lines)
@@ -69,6 +84,21 @@ impl<'a> Lines<'a> {
         Ok(self.current())
     }
 
+    /// Looks at the line after this one.
+    pub(super) fn peek(&mut self) -> Result<Next<'_>> {
+        if self.peeked.is_none() {
+            let current = std::mem::take(&mut self.text);
+            let found = self.read_line(Vec::new())?;
+            self.number -= usize::from(found);
+            self.peeked = Some(std::mem::replace(&mut self.text, current)).filter(|_| found);
+        }
+        let Some(next) = &self.peeked else { return Ok(Next::End) };
+        Ok(match classify(next) {
+            Some((start, end, false)) => Next::Data(&next[start..end]),
+            _ => Next::NoData,
+        })
+    }
+
     /// Makes the next line part of this one, after a space. False at the end of the file.
     pub(super) fn join_next(&mut self) -> Result<bool> {
         let mut bytes = std::mem::take(&mut self.text).into_bytes();
@@ -81,8 +111,13 @@ impl<'a> Lines<'a> {
 
     /// Sets `text` to `bytes` and the next line, without its ending. False at the end of the file.
     fn read_line(&mut self, mut bytes: Vec<u8>) -> Result<bool> {
-        let mut found = false;
-        loop {
+        let peeked = self.peeked.take();
+        let mut found = peeked.is_some();
+        if let Some(line) = &peeked {
+            reserve(&mut bytes, line.len())?;
+            bytes.extend_from_slice(line.as_bytes());
+        }
+        while peeked.is_none() {
             let buffered = self.input.fill_buf().map_err(own_error)?;
             if std::mem::take(&mut self.after_return) && buffered.first() == Some(&b'\n') {
                 self.input.consume(1);

@@ -17,8 +17,6 @@ struct Table {
     layout: Layout,
     first_line: usize,
     width: usize,
-    /// True if runs of tabs align the columns, where a missing field would move the others over.
-    is_aligned: bool,
 }
 
 pub(super) fn read(
@@ -44,10 +42,9 @@ pub(super) fn read(
         layout: preamble.layout(first.text, &fields, options)?,
         first_line: first.number,
         width: fields.len(),
-        is_aligned: fields.separator() == Separator::Spaces && first.text.contains('\t'),
     };
 
-    let mut shape = Shape::new(first.number, &fields);
+    let mut shape = Shape::new(first.number, &fields, preamble.describes(&fields)?);
     while let Some(number) = lines.skip_comments()?.map(|line| line.number) {
         fields.split_record(lines)?;
         let kind = table.layout.type_column.and_then(|column| fields.get(column));
@@ -61,7 +58,7 @@ pub(super) fn read(
         lines.advance()?;
     }
     if !table.layout.is_picked {
-        shape.check(edges, preamble.has_header(), options)?;
+        shape.check(edges, options)?;
     }
     let [source, destination] = table.layout.ends;
     Ok(format!(
@@ -77,7 +74,9 @@ impl Table {
         let Self { width, first_line, .. } = *self;
         let [source, destination] = self.layout.ends.map(|column| fields.get(column));
         let filled = fields.filled();
-        let is_ragged = filled > width || (self.is_aligned && filled < width);
+        // Between spaces, a missing field would move the others over.
+        let is_ragged =
+            filled > width || (fields.separator() == Separator::Spaces && filled < width);
         let edge = match source.zip(destination) {
             Some((source, destination)) if !is_ragged => {
                 node(source).and_then(|source| Ok([source, node(destination)?]))
