@@ -30,6 +30,36 @@ async fn training_goes_on_from_a_snapshot_on_any_number_of_servers() {
     }
 }
 
+/// Two threads read each 16 MiB of a file, and a server may want only some of those.
+#[tokio::test(start_paused = true)]
+async fn a_large_file_restores_on_other_servers_and_damage_in_any_part_of_it_is_found() {
+    const ROWS: usize = 9_000_000;
+    let directory = tempfile::tempdir().unwrap();
+    let start = async |servers| {
+        let rig = Rig::with(&Cluster::simulated(1, 0.0), servers, |_| saving_to(&directory)).await;
+        (rig.client(0).await, rig)
+    };
+    let ids = Vec::from_iter((0..ROWS as i64).step_by(65_537));
+    let rows = floats(&Vec::from_iter(ids.iter().map(|&id| id as f32 + 1.0)));
+    let (kv, _rig) = start(1).await;
+    kv.create(column("t", ROWS)).await.unwrap().push(&ids, &rows).await.unwrap();
+    kv.save("s").await.unwrap();
+    for servers in [1, 2] {
+        let (kv, _rig) = start(servers).await;
+        let restored = kv.restore("s").await.unwrap()[0].pull(&ids).await.unwrap();
+        assert_eq!(values(&restored), values(&rows));
+    }
+
+    let file = directory.path().join(format!("s/1/table0-rows0-{ROWS}.safetensors"));
+    let mut bytes = fs::read(&file).unwrap();
+    for place in [4 << 20, 12 << 20, 34 << 20] {
+        bytes[place] ^= 1;
+        fs::write(&file, &bytes).unwrap();
+        fails(kv.restore("s").await, ErrorKind::InvalidInput, &["checksum"]);
+        bytes[place] ^= 1;
+    }
+}
+
 /// `golden/` is the snapshot of the test above, as format 1 wrote it. It must never change.
 #[tokio::test(start_paused = true)]
 async fn training_goes_on_from_a_snapshot_of_the_first_release() {

@@ -16,6 +16,10 @@ use crate::report::{self, at_least};
 /// Of `f32`, which makes 1 GB.
 const SAVED_SHAPE: [usize; 2] = [2_000_000, 125];
 
+/// Each server saves and restores this often, and its fastest time counts. A virtual machine may
+/// hand free memory back to its host, and then takes many times as long for its first use of it.
+const TRIES: usize = 4;
+
 #[derive(clap::Args)]
 pub struct Options {
     /// An earlier `tensorduct` command, which `bench/build-at COMMIT --command` makes
@@ -74,9 +78,12 @@ fn snapshots(program: &Path) -> Result<Vec<Rate>> {
     let server = KvServer::start(program)?;
     create_table(&server)?;
     let time = |op: &str| {
-        let began = Instant::now();
-        server.run(&format!("{op} s"))?;
-        let value = 1.0 / began.elapsed().as_secs_f64();
+        let mut value = 0.0;
+        for _ in 0..TRIES {
+            let began = Instant::now();
+            server.run(&format!("{op} s"))?;
+            value = f64::max(value, 1.0 / began.elapsed().as_secs_f64());
+        }
         Ok(Rate { case: format!("{op} 1 GB, GB/s"), value, bar: 0.8 })
     };
     ["save", "restore"].into_iter().map(time).collect()

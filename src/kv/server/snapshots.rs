@@ -337,18 +337,23 @@ fn fill_shard(shard: &mut Shard, folder: &Folder, manifest: &Manifest, index: us
             continue;
         }
         let path = folder.path(&file_name(manifest.version, index, &saved.rows));
-        read_shard(&path, manifest.format, &table.definition, saved, |name, offset, block| {
-            let column = shard.column_mut(name).expect("the file's columns were checked");
+        read_shard(&path, manifest.format, &table.definition, saved, |span| {
+            let column = shard.column_mut(span.column).expect("the file's columns were checked");
             // Positions are bytes of this column of the whole table.
             let width = column.spec().row_bytes();
-            let block_start = saved.rows.start * width + offset;
-            let start = block_start.max(common.start * width);
-            let end = (block_start + block.len()).min(common.end * width);
-            if start < end {
-                column.store(
-                    start - ours.start * width,
-                    &block[start - block_start..end - block_start],
-                );
+            let span_start = saved.rows.start * width + span.bytes.start;
+            let start = span_start.max(common.start * width);
+            let end = (span_start + span.bytes.len()).min(common.end * width);
+            let wanted = end.saturating_sub(start);
+            let offset = start - ours.start * width;
+            match column.private_bytes() {
+                _ if wanted == 0 => span.read().map(drop),
+                Some(memory) if wanted == span.bytes.len() => {
+                    span.read_into(&mut memory[offset..][..wanted])
+                }
+                _ => span.read().map(|bytes| {
+                    column.store(offset, &bytes[start - span_start..][..wanted]);
+                }),
             }
         })?;
     }

@@ -90,14 +90,15 @@ impl SnapshotDirectory {
         }
         for (definition, shard, file) in manifest.files() {
             if self.server.is_none_or(|id| id as usize == shard.server) {
-                read_shard(&folder.path(&file), manifest.format, definition, shard, |_, _, _| {})
+                let path = folder.path(&file);
+                read_shard(&path, manifest.format, definition, shard, |span| span.read().map(drop))
                     .map_err(|error| match error.kind() {
-                    ErrorKind::NotFound => error.note(&format!(
-                        "server {} wrote it, perhaps to its own disk",
-                        shard.server
-                    )),
-                    _ => error,
-                })?;
+                        ErrorKind::NotFound => error.note(&format!(
+                            "server {} wrote it, perhaps to its own disk",
+                            shard.server
+                        )),
+                        _ => error,
+                    })?;
             }
         }
         let newest = folder.committed().map(|manifest| manifest.version);

@@ -1,6 +1,6 @@
 //! The safetensors file of one shard: its values and state, and whose they are.
 
-use std::{cmp::Reverse, ops::Range, path::Path};
+use std::{cmp::Reverse, ops::Range, path::Path, thread};
 
 use crc32fast::Hasher;
 
@@ -14,6 +14,9 @@ use crate::{
 /// Bytes are summed and copied in blocks of this size, which stay in the cache for both. It is a
 /// multiple of every element's size.
 pub(in crate::kv) const BLOCK_BYTES: usize = 512 << 10;
+
+/// A file is read in spans of this size, each of which is worth starting a thread for.
+const SPAN_BYTES: usize = 16 << 20;
 
 /// Writes a shard's columns in the order of [`columns`](Self::columns).
 pub(in crate::kv) struct ShardWriter {
@@ -58,16 +61,58 @@ impl ShardWriter {
     }
 }
 
+/// The next bytes of a file, which belong to one column.
+pub(in crate::kv) struct Span<'a> {
+    pub(in crate::kv) column: &'a str,
+    /// Which of the column's bytes in this file they are.
+    pub(in crate::kv) bytes: Range<usize>,
+    file: &'a Reader,
+    position: u64,
+    checksum: &'a mut Hasher,
+    buffer: &'a mut [u8],
+}
+
+impl<'a> Span<'a> {
+    /// Reads it straight into `memory`, which is as long. A second thread takes half of a whole span.
+    pub(in crate::kv) fn read_into(self, memory: &mut [u8]) -> Result<()> {
+        let read = |position: u64, memory: &mut [u8]| -> Result<Hasher> {
+            let mut checksum = Hasher::new();
+            for (index, block) in memory.chunks_mut(BLOCK_BYTES).enumerate() {
+                self.file.read_at(position + (index * BLOCK_BYTES) as u64, block)?;
+                checksum.update(block);
+            }
+            Ok(checksum)
+        };
+        if memory.len() < SPAN_BYTES {
+            self.checksum.combine(&read(self.position, memory)?);
+            return Ok(());
+        }
+        let (first, second) = memory.split_at_mut(SPAN_BYTES / 2);
+        let middle = self.position + first.len() as u64;
+        thread::scope(|scope| {
+            let helper = thread::Builder::new().spawn_scoped(scope, || read(middle, second))?;
+            self.checksum.combine(&read(self.position, first)?);
+            self.checksum.combine(&helper.join().expect("reading does not panic")?);
+            Ok(())
+        })
+    }
+
+    pub(in crate::kv) fn read(mut self) -> Result<&'a [u8]> {
+        let buffer = &mut std::mem::take(&mut self.buffer)[..self.bytes.len()];
+        self.read_into(buffer)?;
+        Ok(buffer)
+    }
+}
+
 /// Reads a whole file, and checks that it is `shard` of the table, undamaged.
 ///
-/// `take` gets each block with the name of its column and its offset there. Only success shows that
-/// the blocks were right.
+/// `take` must read each span. Only success shows that the spans were right.
 pub(in crate::kv) fn read_shard(
     path: &Path,
     format: Format,
     definition: &Definition,
     shard: &SavedShard,
-    mut take: impl FnMut(&str, usize, &[u8]),
+    mut take: impl FnMut(Span<'_>) -> Result<()>,
 ) -> Result<()> {
     let file = Reader::open(path)?;
     let header = file.header();
@@ -78,14 +123,18 @@ pub(in crate::kv) fn read_shard(
     checksum.update(header.as_bytes());
     let mut entries: Vec<_> = header.entries().iter().collect();
     entries.sort_by_key(|entry| entry.range().start);
-    let mut buffer = vec![0; BLOCK_BYTES];
+    let mut buffer = vec![0; SPAN_BYTES];
     for entry in entries {
         let len = entry.spec().byte_len();
-        for offset in (0..len).step_by(BLOCK_BYTES) {
-            let block = &mut buffer[..BLOCK_BYTES.min(len - offset)];
-            file.read_at(entry.range().start + offset as u64, block)?;
-            checksum.update(block);
-            take(entry.name(), offset, block);
+        for offset in (0..len).step_by(SPAN_BYTES) {
+            take(Span {
+                column: entry.name(),
+                bytes: offset..len.min(offset + SPAN_BYTES),
+                file: &file,
+                position: entry.range().start + offset as u64,
+                checksum: &mut checksum,
+                buffer: &mut buffer,
+            })?;
         }
     }
     if format != Format::FIRST && shard.checksum != Some(checksum.finalize()) {
