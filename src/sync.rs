@@ -53,14 +53,14 @@ pub(crate) async fn blocking<T: Send + 'static>(
 /// A value that tasks can wait on.
 ///
 /// tokio's `watch` wakes its waiters in a random order, so a seeded run would not repeat with it.
-#[cfg(any(feature = "graph", feature = "kv"))]
+#[cfg(feature = "kv")]
 #[derive(Debug, Default)]
 pub(crate) struct Watched<T> {
     value: Mutex<T>,
     changed: tokio::sync::Notify,
 }
 
-#[cfg(any(feature = "graph", feature = "kv"))]
+#[cfg(feature = "kv")]
 impl<T: Clone> Watched<T> {
     pub(crate) fn get(&self) -> T {
         lock(&self.value).clone()

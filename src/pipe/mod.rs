@@ -29,7 +29,9 @@ mod stats;
 mod tests;
 
 pub use context::Config;
-pub(crate) use context::{ServiceTasks, shut_down};
+#[cfg(feature = "rpc")]
+pub(crate) use context::ServiceTasks;
+pub(crate) use context::shut_down;
 pub use duplex::Pipe;
 pub use endpoint::Endpoint;
 pub use listener::Listener;

@@ -74,7 +74,9 @@ fn an_ambiguous_file_is_refused_and_the_option_that_is_named_settles_it() {
     let rows = "4,4,1,2,3\n2,1,3,3,0\n";
     let counted = "4 3\n0 1\n1 2\n2 3\n";
     let indexed = "0,5,6\n1,7,8\n2,5,8\n";
-    let cases: [(_, _, _, &[_]); 14] = [
+    let cases: [(_, _, _, &[_]); 16] = [
+        (",0,1\n0,5,1\n1,3,2\n", "columns", plain().columns(1, 2), &[(5, 1), (3, 2)]),
+        ("rating,user,item\n4,1,5\n", "columns", plain().columns(1, 2), &[(1, 5)]),
         (
             "V1,V2,V3\n4,4,1\n2,1,3\n",
             "row_per_end",
@@ -110,6 +112,14 @@ fn an_ambiguous_file_is_refused_and_the_option_that_is_named_settles_it() {
         fails(read(text, plain()), ErrorKind::InvalidInput, &[&option]);
         assert_eq!(read(text, stated).unwrap().1, edges, "{text:?}");
     }
+}
+
+#[test]
+fn quoted_text_whose_lines_look_like_edges_is_refused() {
+    for text in ["0,1,\"see\n7,8,9 here\"\n2,3,c\n", "0;1;\"see\n7;8;9\n5;6;x\"\n"] {
+        fails(read(text, plain()), ErrorKind::InvalidInput, &["opens on line 1 and closes"]);
+    }
+    assert_eq!(read("0,1,\"see\n7,8,x\n", plain()).unwrap().1, [(0, 1), (7, 8)]);
 }
 
 #[test]

@@ -37,8 +37,11 @@ async fn a_store_is_listed_saved_and_restored_onto_fewer_servers() {
     second.wait().await.succeeds(&[]);
 
     let (_third, c) = sandbox.serve("kv serve --clients 1 --snapshot-dir snapshots").await;
-    sandbox.run(&format!("kv restore other --connect {c}")).await.fails(&["other"]);
-    sandbox.run(&format!("kv restore first --connect {c}")).await.succeeds(&["1 tables"]);
+    sandbox.run(&format!("kv restore other --connect {c}")).await.fails(&["other", "no snapshot"]);
+    sandbox
+        .run(&format!("kv restore first --connect {c}"))
+        .await
+        .succeeds(&["1 tables", "version 1, saved"]);
     let listed = sandbox.run(&format!("kv list --json --connect {c}")).await.json();
     assert_eq!(listed["tables"][0]["shape"], json!([4, 2]));
     sandbox.run(&format!("kv shutdown --connect {c}")).await.fails(&["shut"]);

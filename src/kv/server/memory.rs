@@ -40,12 +40,24 @@ pub(super) fn claim(buffers: Vec<&mut [u8]>) -> Result<()> {
             );
             return Err(Error::new(ErrorKind::OutOfMemory, text));
         }
-        for page in step.chunks_mut(PAGE) {
-            page[0] = black_box(0);
-        }
         left -= step.len();
+        if step.len() < STEP {
+            touch(step);
+            continue;
+        }
+        // The kernel zeroes each page as it is touched, which is most of the time of a restore.
+        let (first, second) = step.split_at_mut(STEP / 2);
+        thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, || touch(second)).map(|_| touch(first))
+        })?;
     }
     Ok(())
+}
+
+fn touch(memory: &mut [u8]) {
+    for page in memory.chunks_mut(PAGE) {
+        page[0] = black_box(0);
+    }
 }
 
 /// Frees `columns`, on a thread of their own if that takes long.

@@ -47,6 +47,7 @@ impl Folder {
             let mut others = self.versions().unwrap_or_default();
             others.retain(|&version| self.manifest_of(version).is_ok());
             match others.is_empty() {
+                true if !self.0.exists() => error.note("no snapshot has this name"),
                 true => error,
                 false => error.note(&format!("versions with a whole manifest: {}", list(others))),
             }
@@ -200,7 +201,10 @@ impl Folder {
             }
         }
         self.remove_shards(version)?;
-        self.remove_if_empty(version);
+        // The last directory stays until the next save, so that its number is not used again.
+        if self.versions()?.last() != Some(&version) {
+            self.remove_if_empty(version);
+        }
         Ok(())
     }
 

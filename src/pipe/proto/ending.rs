@@ -38,6 +38,7 @@ pub(super) enum End {
 #[derive(Debug)]
 pub(super) struct Failure {
     pub(super) error: Error,
+    #[cfg_attr(not(feature = "rpc"), allow(dead_code))]
     pub(super) origin: Origin,
     pub(super) loss: Loss,
 }

@@ -59,12 +59,7 @@ pub(crate) async fn run(command: Command) -> Result<()> {
         Command::List { json, store } => list(&store.with(tables).await?, json),
         Command::Save { name, store } => save(&name, &store).await,
         Command::Restore { name, version, store } => {
-            let restore = async |kv: &Client| match version {
-                Some(version) => kv.restore_version(&name, version).await,
-                None => kv.restore(&name).await,
-            };
-            let tables = store.with(restore).await?;
-            say(format!("restored {} tables from the snapshot {name:?}", tables.len()))
+            say(store.with(async |kv| restore(kv, &name, version).await).await?)
         }
         Command::Snapshots(command) => snapshots::run(command).await,
         Command::Shutdown(store) => store.with(async |kv| kv.shutdown_servers().await).await,
@@ -76,11 +71,27 @@ async fn save(name: &str, store: &Store) -> Result<()> {
     if !report.unrelated_versions().is_empty() {
         tell(format!(
             "warning: these tables did not come from versions {:?} of the snapshot {name:?}, so those are kept; if a \
-             restore was missed, run `tensorduct kv restore` with --version",
+             restore was missed, run `tensorduct kv restore` with --version, and if you no longer need them, \
+             `tensorduct kv snapshots delete`",
             report.unrelated_versions()
         ));
     }
     say(format!("saved the snapshot {name:?} as version {}", report.version()))
+}
+
+/// Returns what to say.
+async fn restore(kv: &Client, name: &str, version: Option<u64>) -> Result<String> {
+    let tables = match version {
+        Some(version) => kv.restore_version(name, version).await?,
+        None => kv.restore(name).await?,
+    };
+    // Servers of the first release cannot list versions.
+    let versions = kv.snapshots().await.unwrap_or_default();
+    Ok(format!(
+        "restored {} tables from {}",
+        tables.len(),
+        snapshots::describe(&versions, name, version)
+    ))
 }
 
 /// Each table, with how many of its pushes held a NaN or an infinity.

@@ -63,8 +63,8 @@ struct SnapshotArgs {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let endpoint = args.node.endpoint()?;
     let server = Server::serve(&endpoint, &args.serving.listen, args.config()).await?;
-    if let (Some(directory), None) = (&args.snapshots.snapshot_dir, &args.snapshots.restore) {
-        tell_of_snapshots(directory);
+    if let Some(directory) = &args.snapshots.snapshot_dir {
+        tell_of_snapshots(directory, &args.snapshots);
     }
     tokio::select! {
         () = args.serving.announce(server.local_addr())? => {}
@@ -115,12 +115,18 @@ impl SnapshotArgs {
     }
 }
 
-/// A server that starts empty beside snapshots has often been restarted by mistake.
-fn tell_of_snapshots(directory: &Path) {
+/// Says what was restored. A server that starts empty beside snapshots has often been restarted by mistake.
+fn tell_of_snapshots(directory: &Path, args: &SnapshotArgs) {
     let versions = match SnapshotDirectory::open(directory).and_then(|snapshots| snapshots.list()) {
         Ok(versions) => versions,
         Err(error) => return tell(format!("warning: {error}")),
     };
+    if let Some(name) = &args.restore {
+        return tell(format!(
+            "restored {}",
+            super::snapshots::describe(&versions, name, args.version)
+        ));
+    }
     let mut names: Vec<_> =
         versions.iter().map(|version| format!("{:?}", version.name())).collect();
     names.dedup();

@@ -111,9 +111,7 @@ fn list(versions: &[SnapshotVersion], json: bool) -> Result<()> {
     }
     for version in versions {
         let newest = if version.is_newest() { " (newest)" } else { "" };
-        let age = version.saved_at().and_then(|time| time.elapsed().ok());
-        let age = age
-            .map_or(String::new(), |age| format!(", saved {} ago", indicatif::HumanDuration(age)));
+        let age = age(version);
         let contents = match version.problem() {
             Some(problem) => format!("cannot be restored: {problem}"),
             None => format!("tables {:?}", version.tables()),
@@ -125,4 +123,19 @@ fn list(versions: &[SnapshotVersion], json: bool) -> Result<()> {
         ))?;
     }
     Ok(())
+}
+
+/// Says which of `versions` a restore of `name` takes, given the `wanted` number or none.
+pub(super) fn describe(versions: &[SnapshotVersion], name: &str, wanted: Option<u64>) -> String {
+    let is_taken = |found: &&SnapshotVersion| {
+        found.name() == name && wanted.map_or(found.is_newest(), |wanted| wanted == found.version())
+    };
+    let which = versions.iter().find(is_taken);
+    let which = which.map(|found| format!(", version {}{}", found.version(), age(found)));
+    format!("the snapshot {name:?}{}", which.unwrap_or_default())
+}
+
+fn age(version: &SnapshotVersion) -> String {
+    let age = version.saved_at().and_then(|time| time.elapsed().ok());
+    age.map_or(String::new(), |age| format!(", saved {} ago", indicatif::HumanDuration(age)))
 }

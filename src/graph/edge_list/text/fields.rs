@@ -33,6 +33,8 @@ pub(super) struct Fields {
     evened: Vec<u8>,
     bytes: Vec<u8>,
     ends: Vec<usize>,
+    /// The last line whose quote was taken for a stray one.
+    stray_quote: Option<usize>,
 }
 
 impl Separator {
@@ -68,7 +70,8 @@ impl Separator {
 impl Fields {
     pub(super) fn new(separator: Separator) -> Self {
         let reader = ReaderBuilder::new().delimiter(separator.byte()).build();
-        Self { separator, reader, evened: Vec::new(), bytes: Vec::new(), ends: Vec::new() }
+        let (evened, bytes, ends) = Default::default();
+        Self { separator, reader, evened, bytes, ends, stray_quote: None }
     }
 
     pub(super) fn separator(&self) -> Separator {
@@ -104,8 +107,9 @@ impl Fields {
         let Some(number) = lines.current().map(|line| line.number) else { return Ok(()) };
         let mut has_joined_data = false;
         for _ in 0..MAX_JOINED_LINES {
-            if self.split(lines.current().map_or("", |line| line.text))? {
-                return Ok(());
+            let text = lines.current().map_or("", |line| line.text);
+            if self.split(text)? {
+                return self.check_closes_no_stray_quote(text, number);
             }
             let may_be_stray = !has_joined_data && self.id_columns().is_some();
             match lines.peek()? {
@@ -113,6 +117,7 @@ impl Fields {
                 Next::End => break,
                 Next::Data(next) if self.has_ids_like_ours(next)? => {
                     if may_be_stray {
+                        self.stray_quote = Some(number);
                         return Ok(());
                     }
                     break;
@@ -123,6 +128,22 @@ impl Fields {
             lines.join_next()?;
         }
         Err(Error::invalid(format!("line {number}: a quote opens here and is not closed")))
+    }
+
+    /// If `line` closes that quote, the file is valid CSV too, and what looked like edges was text.
+    /// Files with other separators seldom quote their fields.
+    fn check_closes_no_stray_quote(&self, line: &str, number: usize) -> Result<()> {
+        let is_csv = matches!(self.separator, Separator::Comma | Separator::Semicolon);
+        let Some(opened) = self.stray_quote.filter(|_| is_csv) else { return Ok(()) };
+        let mut fields = line.split(char::from(self.separator.byte()));
+        if line.matches('"').count().is_multiple_of(2) || !fields.any(|field| field.ends_with('"'))
+        {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "a quote opens on line {opened} and closes on line {number}, but the text in it looks like \
+             edges; take the line breaks out of that text, or the quotes if they are strays"
+        )))
     }
 
     /// The first two columns that hold ids.

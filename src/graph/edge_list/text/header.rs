@@ -2,7 +2,7 @@
 
 use super::{
     fields::{Fields, Separator},
-    id::{is_id, is_numeric},
+    id::{id, is_id, is_numeric},
     lines::{Line, Lines, excerpt},
 };
 use crate::{
@@ -24,21 +24,27 @@ const TRIPLE_NAMES: [[&str; 2]; 5] =
 
 /// What a header calls a column that holds no node.
 const OTHER_NAMES: &[&str] = &[
+    "cost",
+    "count",
     "date",
+    "distance",
     "edge",
     "edgetype",
     "etype",
     "index",
     "label",
     "predicate",
+    "rating",
     "rel",
     "relation",
     "relationship",
     "relationtype",
     "reltype",
+    "score",
     "time",
     "timestamp",
     "type",
+    "value",
     "weight",
     "year",
 ];
@@ -144,7 +150,9 @@ impl Preamble {
             }
             let mut fields = Fields::new(separator);
             fields.split(line.text)?;
-            if fields.iter().filter(|field| is_id(field)).nth(1).is_none() {
+            if fields.iter().filter(|field| is_id(field)).nth(1).is_none()
+                || (!self.has_header() && is_pandas_header(&fields))
+            {
                 continue;
             }
             // A date has spaces between numbers and a list has commas, so two separators may show
@@ -166,7 +174,9 @@ impl Preamble {
         for (index, title) in self.titles.iter().enumerate().rev() {
             fields.split(&title.1)?;
             let is_header = index + 1 == self.titles.len();
-            let is_named = is_header && matches!(options.columns, Some(Columns::Named(_)));
+            let is_named = is_header
+                && (matches!(options.columns, Some(Columns::Named(_)))
+                    || is_pandas_header(&fields));
             let is_as_wide = fields.iter().filter(|field| !field.is_empty()).count() == first.len();
             if (!is_named && fields.iter().any(is_numeric)) || (!is_header && is_as_wide) {
                 return Err(as_line(title).not_an_edge());
@@ -269,6 +279,12 @@ impl Preamble {
 /// Which end a row is, if `label` is a name for one.
 pub(super) fn end_named(label: &str) -> Option<usize> {
     END_NAMES.iter().position(|names| names.contains(&&*plain(label)))
+}
+
+/// pandas leaves its index unnamed, and heads columns that have no names with 0, 1 and so on.
+fn is_pandas_header(fields: &Fields) -> bool {
+    let counts = (0..).zip(fields.iter().skip(1)).all(|(place, name)| id(name) == Some(place));
+    fields.len() > 2 && fields.get(0) == Some("") && counts
 }
 
 fn as_line((number, text): &(usize, String)) -> Line<'_> {

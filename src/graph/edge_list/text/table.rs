@@ -35,16 +35,17 @@ pub(super) fn read(
              them, or set EdgeListOptions::columns to 0,1 to take the ids as they are",
         ));
     }
+    let first_line = lines.current().map_or(0, |line| line.number);
     fields.split_record(lines)?;
     let first = lines.current().expect("the preamble ended at a line");
     preamble.check_titles(&fields, options)?;
     let table = Table {
         layout: preamble.layout(first.text, &fields, options)?,
-        first_line: first.number,
+        first_line,
         width: fields.len(),
     };
 
-    let mut shape = Shape::new(first.number, &fields, preamble.describes(&fields)?);
+    let mut shape = Shape::new(first_line, &fields, preamble.describes(&fields)?);
     while let Some(number) = lines.skip_comments()?.map(|line| line.number) {
         fields.split_record(lines)?;
         let kind = table.layout.type_column.and_then(|column| fields.get(column));
