@@ -12,7 +12,7 @@ use std::time::Duration;
 /// The claim, as a share of the highest rate delivered.
 ///
 /// Half is fair beside one rival, and the rest was chosen by trial. It decides the flow's share: in
-/// simulation beside TCP the flow gets 57% of the link, but 45% with 0.3 and 80% with 0.8.
+/// simulation beside TCP the flow gets 61% of the link, but 45% with 0.3 and 77% with 0.8.
 const SHARE: f64 = 0.55;
 
 /// The share of itself that a claim loses in each round trip in which it is too high.

@@ -20,6 +20,7 @@ pub(in crate::transport) struct Hints {
     twice: AtomicU64,
     bypass: AtomicBool,
     acknowledged: AtomicU64,
+    received: AtomicU64,
     /// What the next controller that quinn asks for is to be.
     kept: Mutex<Option<Box<dyn Controller>>>,
 }
@@ -32,6 +33,15 @@ impl Hints {
     /// The size of the peer's socket buffer, or 0 until its hello says.
     pub(super) fn peer_buffer(&self) -> u64 {
         self.peer_buffer.load(Relaxed)
+    }
+
+    pub(in crate::transport) fn count_received(&self, bytes: usize) {
+        self.received.store(self.received.load(Relaxed) + bytes as u64, Relaxed);
+    }
+
+    /// The bytes that have been received since the last call.
+    pub(super) fn take_received(&self) -> u64 {
+        self.received.swap(0, Relaxed)
     }
 
     /// While this is set, the congestion window holds no packet back.

@@ -37,9 +37,9 @@ const USUAL_WEIGHT: f64 = 0.5;
 
 /// About how many round trips the long count covers.
 ///
-/// Chosen by trial. Over fewer, one overflow of a queue looks like lasting loss. Over more, a
-/// capacity probe is slower to see its own loss: in simulation beside TCP the queue drops 2.3% of
-/// the flow's packets, but 4.1% with 30.
+/// Chosen by trial. Over fewer, one overflow of a queue looks like lasting loss. Over more, an
+/// overload is seen later: in simulation the queue drops 2.1% of six flows' packets, but 2.5% with
+/// 30.
 const LASTING_ROUNDS: f64 = 10.0;
 
 #[derive(Debug, Clone, Default)]

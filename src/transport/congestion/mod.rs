@@ -6,6 +6,7 @@
 mod bypass;
 mod claim;
 mod delivery;
+mod duplex;
 mod hints;
 mod loss;
 mod model;
@@ -88,7 +89,15 @@ impl Controller for Adapter {
         }
         let Some((bytes, sent)) = self.batch.take() else { return };
         self.model.set_peer_buffer(self.factory.hints.peer_buffer());
-        self.model.on_acks(Acks { now: self.since(now), sent, bytes, in_flight, app_limited });
+        let received = self.factory.hints.take_received();
+        self.model.on_acks(Acks {
+            now: self.since(now),
+            sent,
+            bytes,
+            received,
+            in_flight,
+            app_limited,
+        });
     }
 
     fn on_congestion_event(&mut self, now: Instant, sent: Instant, _: bool, lost_bytes: u64) {

@@ -6,7 +6,7 @@
 ///
 /// Chosen by trial. If it is shorter, a stall at either end passes for a slower link. If it is
 /// longer, the window stays too large after the link slows. In simulation, for 8 s after the rate
-/// halves in a buffer of 1 s, the mean queue is 93 ms, but 238 ms with 10.
+/// halves in a buffer of 1 s, the mean queue is 55 ms, but 162 ms with 10.
 const PERIOD_ROUNDS: f64 = 3.0;
 
 /// Rates are in bytes a second.

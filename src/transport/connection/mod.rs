@@ -220,6 +220,7 @@ impl Connection {
         let mut unsent = Vec::new();
         for (Datagram { from, to, ecn, bytes }, time) in self.batch.drain(..) {
             unsent.clear();
+            self.hints.count_received(bytes.len());
             if let Some(DatagramEvent::ConnectionEvent(_, event)) =
                 self.endpoint.handle(time, from, to, ecn, bytes, &mut unsent)
             {

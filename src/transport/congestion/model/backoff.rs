@@ -11,8 +11,8 @@ const FIRST_WAIT: u32 = 4;
 /// The most times that the wait doubles, which makes the longest wait 128 units.
 ///
 /// Chosen by trial. With more, a flow is slower to find that a link has room again. With fewer,
-/// probes cause more loss: in simulation beside TCP the queue drops 2.3% of the flow's packets, but
-/// 4.6% with 1.
+/// probes cause more loss: in simulation the queue drops 2.1% of six flows' packets, but 2.7%
+/// with 1.
 const MAX_DOUBLINGS: u32 = 5;
 
 #[derive(Debug, Clone, Default)]

@@ -2,23 +2,22 @@
 //!
 //! Beside TCP the queue swings too much for an ordinary probe to measure anything. So a flow that
 //! other flows hold down grows its window for several round trips, until the rate stops rising, and
-//! then returns to its claim. That costs a burst of loss, so it is repeated soon only if it found a
-//! higher rate than any before.
+//! then returns to its claim. Heavy loss ends it too. That loss hits every flow on the link, so a
+//! probe is repeated soon only if it found a higher rate than any before.
 
 use std::time::Duration;
 
 use super::{
     MAX_WINDOW, Model, Phase, Sample,
     probe::{CLEAR_GAIN, SMALL_GAIN},
-    sharing::OVERLOAD_LOSS,
 };
 
 /// What the probe multiplies the window by in each round trip.
 ///
 /// Chosen by trial, to trade share against loss. In simulation beside TCP in a buffer of 160 ms,
-/// the flow gets 57% of the link and loses 3.3% of its packets. With 1.1 it gets only 41%, and with
-/// 2.5 it loses 7.8%.
-const GROWTH_PER_ROUND: f64 = 1.5;
+/// the flow gets 48% of the link and the queue drops 2.1%. With 2.5 it gets 56%, and the queue
+/// drops 5.8%.
+const GROWTH_PER_ROUND: f64 = 1.3;
 
 /// A flow that has yielded probes only if its rate is under this share of its highest rate.
 ///
@@ -26,12 +25,6 @@ const GROWTH_PER_ROUND: f64 = 1.5;
 /// under the share that is claimed, a flow could be held at its claim without that starting a
 /// probe.
 const HELD_DOWN_SHARE: f64 = 0.8;
-
-/// Heavy loss ends the probe once the lasting share of loss has reached this.
-///
-/// Chosen by trial, to trade share against loss. In the same simulation as for `GROWTH_PER_ROUND`,
-/// with 0.02 the flow gets only 48% of the link, and with 0.25 it loses 9.2% of its packets.
-const MAX_LOSS: f64 = 0.08;
 
 /// The probe ends after this many round trips without a clear gain.
 ///
@@ -50,7 +43,7 @@ const IDLE_GRACE_ROUNDS: u32 = 2;
 ///
 /// Chosen by trial. With less, the bursts of loss come more often. With more, a flow that joins a
 /// busy link takes longer to reach its share.
-const WAIT_UNIT_ROUNDS: u32 = 6;
+const WAIT_UNIT_ROUNDS: u32 = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct CapacityProbe {
@@ -74,9 +67,7 @@ impl Model {
         let is_held_down = self.has_yielded()
             && self.peak.rate() < self.claim.highest_delivered() * HELD_DOWN_SHARE;
         let has_rival = self.probes_show_a_rival() && self.is_crowded();
-        (is_held_down || has_rival)
-            && self.capacity_probe_backoff.is_over(now)
-            && self.loss.lasting_share() < OVERLOAD_LOSS
+        (is_held_down || has_rival) && self.capacity_probe_backoff.is_over(now)
     }
 
     pub(super) fn start_capacity_probe(&mut self, now: Duration) {
@@ -119,10 +110,6 @@ impl Model {
             self.phase = Phase::CapacityProbe(probe);
             self.window *= GROWTH_PER_ROUND.powf(rounds);
         }
-    }
-
-    pub(super) fn capacity_probe_accepts_loss(&self) -> bool {
-        self.loss.lasting_share() < MAX_LOSS
     }
 
     pub(super) fn end_capacity_probe(&mut self, now: Duration) {

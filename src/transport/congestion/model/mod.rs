@@ -31,6 +31,7 @@ use window::MAX_WINDOW;
 use super::{
     claim::Claim,
     delivery::{Delivery, Sample},
+    duplex::Duplex,
     loss::Loss,
     peak::Peak,
     round_trip::RoundTrip,
@@ -110,6 +111,7 @@ pub(super) struct Model {
     peer_buffer: f64,
     delivery: Delivery,
     round_trip: RoundTrip,
+    duplex: Duplex,
     loss: Loss,
     claim: Claim,
     peak: Peak,
@@ -137,7 +139,7 @@ pub(super) struct Model {
 
 /// ```text
 ///  SlowStart ─ a queue, or heavy loss ─▶ Cruise ─ other flows hold it down ─▶ CapacityProbe
-///    ▲                                    │  ▲◀──── no more rate, or much loss ────┘
+///    ▲                                    │  ▲◀──── no more rate, or heavy loss ───┘
 ///    │          no queue, a long one, or  │  │
 ///    │              slow start has ended  ▼  │ it gained little, or heavy loss
 ///    └──── gained twice, with no queue ── Probe ─ gained: again
@@ -161,6 +163,8 @@ pub(super) struct Acks {
     /// When the newest of the packets was sent.
     pub(super) sent: Duration,
     pub(super) bytes: u64,
+    /// What the peer has sent since the last batch.
+    pub(super) received: u64,
     /// What is still in flight.
     pub(super) in_flight: u64,
     /// True if the application has given the flow too little to fill its window.
@@ -176,6 +180,7 @@ impl Model {
             peer_buffer: 0.0,
             delivery: Delivery::default(),
             round_trip: RoundTrip::default(),
+            duplex: Duplex::default(),
             loss: Loss::default(),
             claim: Claim::default(),
             peak: Peak::default(),
@@ -205,7 +210,7 @@ impl Model {
     }
 
     pub(super) fn on_acks(&mut self, acks: Acks) {
-        let Acks { now, sent, bytes, in_flight, app_limited } = acks;
+        let Acks { now, sent, bytes, received, in_flight, app_limited } = acks;
         let acked = bytes as f64;
         let was_in_flight = (bytes + in_flight) as f64;
 
@@ -218,6 +223,7 @@ impl Model {
         let rounds = gap.div_duration_f64(self.round());
         self.last_ack = now;
         self.claim.record_queue(self.round_trip.queue(), rounds);
+        self.duplex.record(acked, received as f64, rounds);
         self.loss.record_acked(acked / self.mtu, self.window / self.mtu, rounds);
         if app_limited {
             self.last_idle = now;
@@ -237,7 +243,7 @@ impl Model {
             if was_in_flight >= self.window * SLOW_START_MIN_USE {
                 self.window += acked;
             }
-            if self.round_trip.queue() > self.short_queue() && sent >= self.phase_started {
+            if self.round_trip.queue() > self.cruising_queue() && sent >= self.phase_started {
                 self.end_slow_start(now);
             }
         } else if let Some(sample) = sample {
@@ -267,7 +273,6 @@ impl Model {
             Phase::SlowStart => self.end_slow_start(now),
             Phase::Cruise => self.cut_window(now, share),
             Phase::Probe(_) => self.end_failed_probe(now),
-            Phase::CapacityProbe(_) if self.capacity_probe_accepts_loss() => return false,
             Phase::CapacityProbe(_) => self.end_capacity_probe(now),
         }
         if sets_ceiling {

@@ -9,10 +9,10 @@ use super::{Model, Phase, Sample};
 
 /// With a standing queue, more lasting loss than this means that the link is overloaded.
 ///
-/// It lies between the 3% of random loss that `docs/wan.md` promises to work with and the 4% that
-/// `loss` tolerates. If it were lower, random loss would wear down the claim. If it were higher,
-/// many flows on one link would keep its queue dropping more.
-pub(super) const OVERLOAD_LOSS: f64 = 0.035;
+/// It is the most that many flows on one link keep its queue dropping, and the most random loss that
+/// `docs/wan.md` promises to work with. If it were lower, random loss would wear down the claim, and
+/// so would TCP BBR, which ignores loss.
+const OVERLOAD_LOSS: f64 = 0.03;
 
 /// More lasting loss than this means that the link is overloaded, with or without a queue.
 ///
@@ -20,19 +20,19 @@ pub(super) const OVERLOAD_LOSS: f64 = 0.035;
 /// If it were higher, a flow would keep sending more than a policer lets through.
 const SEVERE_LOSS: f64 = 2.0 * OVERLOAD_LOSS;
 
-/// After severe loss, no capacity probe starts for this many round trips.
+/// After as much loss as shows an overload, no capacity probe starts for this many round trips.
 ///
 /// Chosen by trial. It outlasts the ten round trips over which that loss is remembered. With fewer,
 /// flows answer each other's probes. With more, a flow takes longer to win back its share.
-const ROUNDS_AFTER_SEVERE_LOSS: u32 = 16;
+const ROUNDS_AFTER_LOSS: u32 = 32;
 
 /// The longest queue through which a claim is carried is this many minimum round trips, plus
 /// `LONGEST_QUEUE_MARGIN`.
 ///
 /// Both were chosen by trial, and the margin is for short paths. If they are smaller, the flow
-/// loses share in a deep buffer: in simulation beside TCP in one of 160 ms it gets 57%, but 47%
+/// loses share in a deep buffer: in simulation beside TCP in one of 160 ms it gets 48%, but 31%
 /// with 1 round trip. If they are larger, a claim that is too high builds a longer queue: for 8 s
-/// after the rate halves in a buffer of 1 s, the mean is 93 ms, but 286 ms with 16.
+/// after the rate halves in a buffer of 1 s, the mean is 55 ms, but 122 ms with 16.
 const LONGEST_QUEUE_ROUNDS: u32 = 4;
 const LONGEST_QUEUE_MARGIN: Duration = Duration::from_millis(20);
 
@@ -46,10 +46,10 @@ impl Model {
         };
         self.claim.record_achieved(sample.rate, self.is_overloaded(loss), rounds);
         self.update_capacity_probe_result(now, sample);
-        // So much loss is probably another flow's capacity probe. If each probe were answered with
+        // So much loss may be another flow's capacity probe. If each probe were answered with
         // another, the link would never rest.
-        if loss > SEVERE_LOSS {
-            self.capacity_probe_backoff.extend_to(now + self.round() * ROUNDS_AFTER_SEVERE_LOSS);
+        if loss > OVERLOAD_LOSS {
+            self.capacity_probe_backoff.extend_to(now + self.round() * ROUNDS_AFTER_LOSS);
         }
     }
 
@@ -73,7 +73,12 @@ impl Model {
         // prevents a division by zero before the first sample.
         let link_rate = self.claim.highest_delivered().max(1.0);
         let min_window_time = Duration::from_secs_f64(self.min_window() / link_rate);
-        self.claim.mean_queue() > self.short_queue() + min_window_time
+        self.claim.mean_queue() > self.cruising_queue() + min_window_time
+    }
+
+    /// True if other flows hold the queue long, and it drops well under what shows an overload.
+    pub(super) fn may_take_more(&self) -> bool {
+        self.is_crowded() && self.loss.lasting_share() < OVERLOAD_LOSS / 2.0
     }
 
     /// True if the claims of all flows seem to add up to more than the link carries.

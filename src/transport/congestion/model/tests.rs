@@ -228,7 +228,14 @@ fn the_window_never_grows_past_what_quinn_paces() {
     for round in 0..30 {
         let sent = ms(100) * round;
         let bytes = model.window();
-        model.on_acks(Acks { now: sent + ms(100), sent, bytes, in_flight: 0, app_limited: false });
+        model.on_acks(Acks {
+            now: sent + ms(100),
+            sent,
+            bytes,
+            received: 0,
+            in_flight: 0,
+            app_limited: false,
+        });
     }
     assert_eq!(model.window(), 1 << 31);
 }
@@ -255,5 +262,19 @@ fn it_wins_about_half_of_a_link_whose_queue_a_rival_has_already_filled() {
         simulation.run(ms(5000));
         let report = simulation.run(ms(20_000));
         assert!((0.4..0.7).contains(&report.share), "{queue:?}: {report:?}");
+    }
+}
+
+#[test]
+fn many_flows_on_one_link_lose_under_three_percent_at_its_queue() {
+    for (flows, link) in [(3, link()), (6, link()), (6, Link::new(200.0, ms(20)))] {
+        let mut simulation = Simulation::new(link);
+        for _ in 1..flows {
+            simulation.run(ms(7));
+            simulation.add_sibling();
+        }
+        let report = simulation.run(ms(15_000));
+        assert!(report.dropped < 0.03, "{flows} on {link:?}: {report:?}");
+        assert!(report.share > 0.3 / f64::from(flows), "{flows} on {link:?}: {report:?}");
     }
 }

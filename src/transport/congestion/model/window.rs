@@ -30,6 +30,13 @@ const UNACKED_PACKETS: f64 = 2.0;
 const QUEUE_DIVISOR: u32 = 10;
 const MAX_SCALED_QUEUE: Duration = Duration::from_millis(4);
 
+/// With data in both directions, the flow aims for this many times that queue.
+///
+/// The delay of a round trip is then spread over four queues, those into and out of each site, and a
+/// link idles whenever its own is empty. In a simulated all-reduce among four sites, one of them
+/// slow, 1 takes 10 to 15% longer.
+const TWO_WAY_QUEUES: u32 = 4;
+
 /// How late a timer may fire. It is the precision that quinn assumes (`TIMER_GRANULARITY`).
 const TIMER_JITTER: Duration = Duration::from_millis(1);
 
@@ -68,7 +75,7 @@ impl Model {
 
     /// The window that carries the measured rate with a short queue.
     pub(super) fn needed_window(&self) -> f64 {
-        let time = self.round_trip.min() + self.short_queue();
+        let time = self.round_trip.min() + self.cruising_queue();
         let delivered = self.peak.rate() * time.as_secs_f64();
         // Packets that the link loses take up window too.
         let sent = delivered / (1.0 - self.loss.usual_share());
@@ -103,7 +110,12 @@ impl Model {
         (self.round_trip.min() / QUEUE_DIVISOR).min(MAX_SCALED_QUEUE) + TIMER_JITTER
     }
 
+    /// The queue that the flow measures when it cruises alone.
+    pub(super) fn cruising_queue(&self) -> Duration {
+        self.short_queue() * if self.duplex.is_two_way() { TWO_WAY_QUEUES } else { 1 }
+    }
+
     pub(super) fn queue_is_empty(&self) -> bool {
-        self.round_trip.queue() < self.short_queue() / EMPTY_QUEUE_DIVISOR
+        self.round_trip.queue() < self.cruising_queue() / EMPTY_QUEUE_DIVISOR
     }
 }

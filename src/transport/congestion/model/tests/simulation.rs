@@ -41,10 +41,15 @@ pub(super) struct Simulation {
     /// The flow under test.
     pub(super) flow: Flow<Model>,
     pub(super) rival: Option<Flow<Tcp>>,
+    /// Further flows that the model steers.
+    siblings: Vec<Flow<Model>>,
     pub(super) now: Duration,
     /// When the bottleneck will have sent all that is in its queue.
     drained: Duration,
     random: u64,
+    /// Packets, since `run` was last called.
+    offered: u32,
+    dropped: u32,
 }
 
 /// What the flow under test did during one call of `run`.
@@ -52,7 +57,7 @@ pub(super) struct Simulation {
 pub(super) struct Report {
     /// What it delivered, as a share of the link's rate.
     pub(super) share: f64,
-    /// The share of its packets that the queue dropped.
+    /// The share of all flows' packets that the queue dropped.
     pub(super) dropped: f64,
     pub(super) mean_queue: Duration,
     pub(super) least_window: u64,
@@ -61,8 +66,7 @@ pub(super) struct Report {
 
 enum Fate {
     Arrives { ack_time: Duration },
-    LostAtRandom,
-    DroppedByQueue,
+    Lost,
 }
 
 impl Simulation {
@@ -71,10 +75,17 @@ impl Simulation {
             link,
             flow: Flow::new(Model::new(INITIAL_WINDOW, PACKET)),
             rival: None,
+            siblings: Vec::new(),
             now: Duration::ZERO,
             drained: Duration::ZERO,
             random: 1,
+            offered: 0,
+            dropped: 0,
         }
+    }
+
+    pub(super) fn add_sibling(&mut self) {
+        self.siblings.push(Flow::new(Model::new(INITIAL_WINDOW, PACKET)));
     }
 
     pub(super) fn window(&self) -> u64 {
@@ -83,8 +94,8 @@ impl Simulation {
 
     pub(super) fn run(&mut self, time: Duration) -> Report {
         let mut acked = 0;
-        let mut sent = 0_u32;
-        let mut dropped = 0_u32;
+        self.offered = 0;
+        self.dropped = 0;
         let mut total_queue = Duration::ZERO;
         let mut least_window = u64::MAX;
         let mut largest_window = 0;
@@ -94,39 +105,46 @@ impl Simulation {
             acked += self.flow.receive(self.now);
             for _ in 0..self.flow.packets_to_send(self.now) {
                 let fate = self.transmit();
-                sent += 1;
-                dropped += u32::from(matches!(fate, Fate::DroppedByQueue));
                 self.flow.record_sent(self.now, fate);
             }
-            self.step_rival();
+            self.step_others();
             total_queue += self.drained.saturating_sub(self.now);
             least_window = least_window.min(self.window());
             largest_window = largest_window.max(self.window());
         }
         Report {
             share: acked as f64 / (self.link.bytes_per_second() * time.as_secs_f64()),
-            dropped: f64::from(dropped) / f64::from(sent.max(1)),
+            dropped: f64::from(self.dropped) / f64::from(self.offered.max(1)),
             mean_queue: total_queue / steps,
             least_window,
             largest_window,
         }
     }
 
-    fn step_rival(&mut self) {
-        let Some(mut rival) = self.rival.take() else { return };
-        rival.receive(self.now);
-        for _ in 0..rival.packets_to_send(self.now) {
-            rival.record_sent(self.now, self.transmit());
+    fn step_others(&mut self) {
+        let mut rival = self.rival.take();
+        rival.iter_mut().for_each(|rival| self.step(rival));
+        self.rival = rival;
+        let mut siblings = std::mem::take(&mut self.siblings);
+        siblings.iter_mut().for_each(|sibling| self.step(sibling));
+        self.siblings = siblings;
+    }
+
+    fn step(&mut self, flow: &mut Flow<impl Controller>) {
+        flow.receive(self.now);
+        for _ in 0..flow.packets_to_send(self.now) {
+            flow.record_sent(self.now, self.transmit());
         }
-        self.rival = Some(rival);
     }
 
     fn transmit(&mut self) -> Fate {
+        self.offered += 1;
         if self.next_random() < self.link.loss {
-            return Fate::LostAtRandom;
+            return Fate::Lost;
         }
         if self.drained > self.now + self.link.queue {
-            return Fate::DroppedByQueue;
+            self.dropped += 1;
+            return Fate::Lost;
         }
         let packet_time = Duration::from_secs_f64(PACKET as f64 / self.link.bytes_per_second());
         self.drained = self.drained.max(self.now) + packet_time;
@@ -188,6 +206,7 @@ impl<C: Controller> Flow<C> {
             now,
             sent,
             bytes,
+            received: 0,
             in_flight,
             app_limited: self.app_limited,
         });
@@ -228,7 +247,7 @@ impl<C: Controller> Flow<C> {
         self.last_sent = now;
         match fate {
             Fate::Arrives { ack_time } => self.arriving.push_back((now, ack_time)),
-            Fate::LostAtRandom | Fate::DroppedByQueue => self.missing.push_back(now),
+            Fate::Lost => self.missing.push_back(now),
         }
     }
 
