@@ -79,6 +79,8 @@ pub enum ErrorKind {
     Overloaded,
     /// The peer broke the protocol, or speaks another version of it.
     Protocol,
+    /// This process is out of an elastic group, which may have gone on without it. Join again.
+    Evicted,
 }
 
 /// What kind of peer [`Error::rank`] numbers.
@@ -91,11 +93,12 @@ pub enum Role {
     Receiver,
     /// A KV server, by its id.
     Server,
-    /// A member of a barrier, by its rank: a KV client or a graph store's worker.
+    /// A member of a group or of a barrier, by its rank. A barrier's is a KV client or a graph
+    /// store's worker.
     Member,
 }
 
-#[cfg(any(feature = "graph", feature = "rpc"))]
+#[cfg(any(feature = "graph", feature = "group", feature = "rpc"))]
 impl ErrorKind {
     const ALL: &[Self] = &[
         Self::InvalidInput,
@@ -116,6 +119,7 @@ impl ErrorKind {
         Self::PermissionDenied,
         Self::Overloaded,
         Self::Protocol,
+        Self::Evicted,
     ];
 }
 
@@ -223,14 +227,14 @@ impl Error {
     }
 
     /// Puts `note` in brackets after the text.
-    #[cfg(any(feature = "graph", feature = "rpc"))]
+    #[cfg(any(feature = "graph", feature = "group", feature = "rpc"))]
     pub(crate) fn note(mut self, note: &str) -> Self {
         Arc::make_mut(&mut self.0).message += &format!(" ({note})");
         self
     }
 
     /// Sets the role and the rank alone, for a text that names them already.
-    #[cfg(any(feature = "graph", feature = "kv"))]
+    #[cfg(any(feature = "graph", feature = "group", feature = "kv"))]
     pub(crate) fn about(mut self, role: Role, rank: u32) -> Self {
         let details = Arc::make_mut(&mut self.0);
         details.role = Some(role);
@@ -285,14 +289,14 @@ impl From<io::Error> for Error {
 }
 
 /// So that a handler can return it. The kind travels by name, and an unknown one is `Refused`.
-#[cfg(any(feature = "graph", feature = "rpc"))]
+#[cfg(any(feature = "graph", feature = "group", feature = "rpc"))]
 impl serde::Serialize for Error {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         (format!("{:?}", self.kind()), self.to_string(), self.rank()).serialize(serializer)
     }
 }
 
-#[cfg(any(feature = "graph", feature = "rpc"))]
+#[cfg(any(feature = "graph", feature = "group", feature = "rpc"))]
 impl<'de> serde::Deserialize<'de> for Error {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (name, text, rank) = <(String, String, Option<u32>)>::deserialize(deserializer)?;

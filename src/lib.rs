@@ -13,6 +13,8 @@ mod error;
 pub mod fuzzing;
 #[cfg(feature = "graph")]
 pub mod graph;
+#[cfg(feature = "group")]
+pub mod group;
 #[cfg(feature = "kv")]
 pub mod kv;
 mod pipe;

@@ -23,6 +23,8 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("kv_request", kv::request),
     ("subgraph", graph::subgraph),
     ("edge_list", graph::edge_list),
+    ("group_packet", crate::group::fuzzing::packet),
+    ("group_member", crate::group::fuzzing::member),
 ];
 
 /// Runs the target called `name`.

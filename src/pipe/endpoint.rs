@@ -139,7 +139,7 @@ impl Endpoint {
     }
 
     /// Why there is no connection to `address` yet, if that is known to be more than silence.
-    #[cfg(feature = "rpc")]
+    #[cfg(any(feature = "group", feature = "rpc"))]
     pub(crate) fn connect_setback(&self, address: &Address) -> Option<crate::Error> {
         self.0.sessions.setback(address)
     }
@@ -148,6 +148,29 @@ impl Endpoint {
     #[cfg(feature = "kv")]
     pub(crate) fn traffic(&self, address: &Address) -> super::session::Traffic {
         self.0.sessions.live(address).map(|session| session.traffic()).unwrap_or_default()
+    }
+
+    /// A number that nobody else picks. On a simulated network it follows from the seed, the host,
+    /// the time and `purpose`, so that a run replays.
+    #[cfg(feature = "group")]
+    pub(crate) fn random_id(&self, purpose: impl std::hash::Hash) -> Result<u64> {
+        use std::hash::BuildHasher;
+        if let Some(seed) = self.config().network.seed() {
+            return Ok(rustc_hash::FxBuildHasher.hash_one((seed, purpose)));
+        }
+        let mut bytes = [0; 8];
+        let failed =
+            |_| crate::Error::new(crate::ErrorKind::Io, "the system has no random numbers");
+        aws_lc_rs::rand::fill(&mut bytes).map_err(failed)?;
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    /// For each group that has evicted this endpoint, by its service: the last operation that counted.
+    #[cfg(feature = "group")]
+    pub(crate) fn evictions(
+        &self,
+    ) -> std::sync::MutexGuard<'_, std::collections::HashMap<String, u64>> {
+        crate::sync::lock(&self.0.context.evictions)
     }
 
     pub(crate) fn service_tasks(&self) -> ServiceTasks {

@@ -96,6 +96,13 @@ impl SendHalf {
         Stats::of(&self.pipe)
     }
 
+    /// Resolves once fewer than `most` large messages wait for a connection to take them. Credit
+    /// allows far more, and whatever is sent next waits behind them all.
+    #[cfg(feature = "group")]
+    pub(crate) fn poll_backlog_below(&self, most: usize, cx: &Context<'_>) -> Poll<()> {
+        self.pipe.change(|pipe, connection| pipe.poll_backlog_below(most, cx, connection))
+    }
+
     pub(crate) fn abort_with(&self, reason: Reason) {
         self.pipe.abort(reason);
     }

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 // The discriminants are the codes on the wire, so they never change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[cfg_attr(
-    any(feature = "rpc", feature = "shm"),
+    any(feature = "group", feature = "rpc", feature = "shm"),
     derive(serde::Serialize, serde::Deserialize),
     serde(rename_all = "lowercase")
 )]

@@ -77,7 +77,7 @@ impl Network {
     }
 
     /// Makes QUIC's own random choices repeatable in a simulation.
-    pub(super) fn seed(&self) -> Option<[u8; 32]> {
+    pub(crate) fn seed(&self) -> Option<[u8; 32]> {
         match self {
             Self::System => None,
             #[cfg(feature = "sim")]

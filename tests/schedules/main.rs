@@ -1,5 +1,5 @@
 //! Seeded fault schedules on the simulated network. `bench schedules` runs any number of them.
-#![cfg(all(feature = "kv", feature = "sim"))]
+#![cfg(all(feature = "group", feature = "kv", feature = "sim"))]
 
 mod schedule;
 
@@ -41,6 +41,11 @@ fn calls_survive_their_schedules() {
 #[test]
 fn the_kv_store_survives_its_schedules() {
     check(Subject::Kv);
+}
+
+#[test]
+fn groups_survive_their_schedules() {
+    check(Subject::Groups);
 }
 
 /// In this one, a client's handshake reaches a server that has restarted.

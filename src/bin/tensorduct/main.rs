@@ -5,6 +5,7 @@ mod child;
 mod common;
 mod echo;
 mod graph;
+mod group;
 mod hosts;
 mod keygen;
 mod kv;
@@ -59,6 +60,9 @@ enum Command {
     /// Read a graph, or share it between processes
     #[command(subcommand)]
     Graph(graph::Command),
+    /// Time a group's collective operations, or be its witness
+    #[command(subcommand)]
+    Group(group::Command),
 }
 
 fn main() -> ExitCode {
@@ -93,6 +97,7 @@ fn run(cli: Cli) -> Result<()> {
             Command::Ping(args) => ping::run(args).await,
             Command::Kv(command) => kv::run(command).await,
             Command::Graph(command) => graph::run(command).await,
+            Command::Group(command) => group::run(command).await,
             Command::Hosts(args) => hosts::run(&args),
         }
     });

@@ -30,6 +30,9 @@ pub(in crate::pipe) struct EndpointContext {
     pub(in crate::pipe) threads_gone: Option<CancellationToken>,
     /// Cancelled when the last task has ended, which lets those threads end.
     pub(in crate::pipe) tasks_gone: CancellationToken,
+    /// For each group that has evicted this endpoint, by its service: the last operation that counted.
+    #[cfg(feature = "group")]
+    pub(in crate::pipe) evictions: std::sync::Mutex<std::collections::HashMap<String, u64>>,
 }
 
 impl EndpointContext {
@@ -38,6 +41,8 @@ impl EndpointContext {
         let (runtime, threads) = runtime::choose(&config)?;
         let tasks_gone = CancellationToken::new();
         Ok(Self {
+            #[cfg(feature = "group")]
+            evictions: Default::default(),
             transport: Arc::new(Transport::new(credentials, settings, runtime)?),
             budget: Arc::new(Budget::new(config.total_memory(), config.memory_budget)),
             config,

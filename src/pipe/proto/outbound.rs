@@ -53,6 +53,8 @@ pub(super) struct Outbound {
     sender: Waiter,
     /// A task that waits only for a failure.
     watcher: Waiter,
+    /// A task that waits for `uploads` to shorten.
+    feeder: Waiter,
 }
 
 #[derive(Debug)]
@@ -84,6 +86,21 @@ impl Outbound {
             return Poll::Ready(Ok(()));
         }
         connection.effects.register(&mut self.sender, cx);
+        Poll::Pending
+    }
+
+    /// Resolves once fewer than `most` messages have stripes that no connection has taken.
+    #[cfg(feature = "group")]
+    pub(super) fn poll_backlog_below(
+        &mut self,
+        most: usize,
+        cx: &Context<'_>,
+        connection: &mut ConnectionState,
+    ) -> Poll<()> {
+        if self.uploads.len() < most {
+            return Poll::Ready(());
+        }
+        connection.effects.register(&mut self.feeder, cx);
         Poll::Pending
     }
 
@@ -243,6 +260,7 @@ impl Outbound {
         self.unreceipted = VecDeque::new();
         connection.effects.discard((self.held.take(), std::mem::take(&mut self.uploads)));
         connection.effects.wake(&mut self.watcher);
+        connection.effects.wake(&mut self.feeder);
         connection.effects.wake(&mut self.sender);
     }
 
@@ -276,7 +294,10 @@ impl Outbound {
     }
 
     /// The next stripe that may leave: its message and its index.
-    pub(super) fn pop_stripe(&mut self) -> Option<(Arc<Source>, u64)> {
+    pub(super) fn pop_stripe(
+        &mut self,
+        connection: &mut ConnectionState,
+    ) -> Option<(Arc<Source>, u64)> {
         if !self.has_stripes() {
             return None;
         }
@@ -285,6 +306,7 @@ impl Outbound {
         upload.next += 1;
         if upload.next == upload.stripes {
             self.uploads.pop_front();
+            connection.effects.wake(&mut self.feeder);
         }
         Some(stripe)
     }

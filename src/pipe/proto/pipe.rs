@@ -53,6 +53,17 @@ impl PipeState {
         self.outbound.poll_ready(cx, connection)
     }
 
+    /// See [`Outbound::poll_backlog_below`].
+    #[cfg(feature = "group")]
+    pub(crate) fn poll_backlog_below(
+        &mut self,
+        most: usize,
+        cx: &Context<'_>,
+        connection: &mut ConnectionState,
+    ) -> Poll<()> {
+        self.outbound.poll_backlog_below(most, cx, connection)
+    }
+
     /// See [`Outbound::commit`].
     pub(crate) fn commit(
         &mut self,
@@ -348,8 +359,11 @@ impl PipeState {
     }
 
     /// See [`Outbound::pop_stripe`].
-    pub(super) fn pop_stripe(&mut self) -> Option<(Arc<Source>, u64)> {
-        self.outbound.pop_stripe()
+    pub(super) fn pop_stripe(
+        &mut self,
+        connection: &mut ConnectionState,
+    ) -> Option<(Arc<Source>, u64)> {
+        self.outbound.pop_stripe(connection)
     }
 
     /// Whether both sides of the stream are closed.

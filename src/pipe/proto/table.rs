@@ -148,7 +148,7 @@ impl PipeTable {
         }
         while let Some(id) = self.schedule.next_turn() {
             let Some(entry) = self.pipes.get_mut(&id) else { continue };
-            let next = entry.pipe.pop_stripe();
+            let next = entry.pipe.pop_stripe(&mut self.connection);
             self.schedule.end_turn(id, &entry.pipe, &mut entry.listed);
             if let Some((source, index)) = next {
                 let header = StripeHeader { pipe: id, message: source.number, index };

@@ -126,8 +126,9 @@ impl Socket {
     ) -> Poll<()> {
         let network = &self.host.network;
         let mut world = network.world();
-        let Some(mailbox) = self.mailbox(&mut world) else { return Poll::Pending };
         let now = network.elapsed();
+        world.pass_downlinks(now);
+        let Some(mailbox) = self.mailbox(&mut world) else { return Poll::Pending };
         while let Some(packet) = mailbox.packets.first_entry().filter(|first| first.key().0 <= now)
         {
             out.push(packet.remove());

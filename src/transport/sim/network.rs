@@ -15,7 +15,7 @@ use super::{
 };
 use crate::sync::lock;
 
-/// Hosts, each pair joined by its own copy of one [`Link`].
+/// Hosts, each pair joined by its own copy of one [`Link`] unless they are [sites](Self::set_site).
 #[derive(Clone)]
 pub struct Network {
     world: Arc<Mutex<World>>,
@@ -41,6 +41,18 @@ impl Network {
     /// Changes every link from now on.
     pub fn set_link(&self, link: Link) {
         self.world().link = link;
+    }
+
+    /// Makes a host a *site*, all of whose traffic shares one link of `mbit` in each direction.
+    pub fn set_site(&self, ip: impl Into<IpAddr>, mbit: f64) {
+        self.world().sites.entry(ip.into()).or_default().mbit = mbit;
+    }
+
+    /// Drops, or stops dropping, the packets from one host to another.
+    pub fn set_cut(&self, from: impl Into<IpAddr>, to: impl Into<IpAddr>, cut: bool) {
+        let direction = (from.into(), to.into());
+        let cuts = &mut self.world().cuts;
+        let _ = if cut { cuts.insert(direction) } else { cuts.remove(&direction) };
     }
 
     /// Makes `name` resolve to `ips`, in that order.

@@ -27,6 +27,12 @@ pub(super) struct World {
     rng: SmallRng,
     pub(super) link: Link,
     queues: BTreeMap<(IpAddr, IpAddr), Queue>,
+    /// The hosts that have a link of their own, and the packets that have yet to queue for the
+    /// downlinks of those: by their keys in their sockets' mailboxes.
+    pub(super) sites: BTreeMap<IpAddr, Site>,
+    to_downlinks: BTreeMap<(Duration, u64), SocketAddr>,
+    /// The directions between two hosts in which all packets are dropped.
+    pub(super) cuts: BTreeSet<(IpAddr, IpAddr)>,
     pub(super) sockets: BTreeMap<SocketAddr, Mailbox>,
     pub(super) names: BTreeMap<String, Vec<IpAddr>>,
     /// Every address that has a host, and how many times its processes have been killed.
@@ -41,6 +47,13 @@ pub(super) struct World {
     pub(super) counts: Counts,
     pub(super) digest: FxHasher,
     next_port: u16,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Site {
+    pub(super) mbit: f64,
+    up: Queue,
+    down: Queue,
 }
 
 /// What is on its way to one socket.
@@ -61,6 +74,9 @@ impl World {
             rng: SmallRng::seed_from_u64(seed),
             link,
             queues: BTreeMap::new(),
+            sites: BTreeMap::new(),
+            to_downlinks: BTreeMap::new(),
+            cuts: BTreeSet::new(),
             sockets: BTreeMap::new(),
             names: BTreeMap::new(),
             hosts: BTreeMap::new(),
@@ -102,18 +118,25 @@ impl World {
         let dropped_for_mark = ecn.is_some() && self.marks_dropped.contains(&from.ip());
         if self.is_dark(from)
             || self.is_dark(to)
+            || self.cuts.contains(&(from.ip(), to.ip()))
             || dropped_for_mark
             || packet.len() > PAYLOAD.into()
         {
             return None;
         }
-        let queue = self.queues.entry((from.ip(), to.ip())).or_default();
+        let (link, queue) = match self.sites.get_mut(&from.ip()) {
+            Some(site) => (Link { mbit: site.mbit, ..self.link }, &mut site.up),
+            None => (self.link, self.queues.entry((from.ip(), to.ip())).or_default()),
+        };
         let ports = (from.port(), to.port());
-        let due =
-            self.link.carry(queue, ports, packet.len(), now, &mut self.rng, &mut self.counts)?;
+        let due = link.carry(queue, ports, packet.len(), now, &mut self.rng, &mut self.counts)?;
 
         let seen_from = self.moved.get(&from).copied().unwrap_or(from);
-        let Some(mailbox) = self.socket_at(to).and_then(|addr| self.sockets.get_mut(&addr)) else {
+        let socket = self.socket_at(to);
+        if let Some(socket) = socket.filter(|_| self.sites.contains_key(&to.ip())) {
+            self.to_downlinks.insert((due, self.counts.offered), socket);
+        }
+        let Some(mailbox) = socket.and_then(|addr| self.sockets.get_mut(&addr)) else {
             if self.hosts.contains_key(&to.ip()) {
                 self.refuse(from, to, due + self.link.round_trip / 2);
             }
@@ -123,6 +146,22 @@ impl World {
         let datagram = Datagram { from: seen_from, to: None, ecn, bytes: BytesMut::from(packet) };
         mailbox.packets.insert((due, self.counts.offered), datagram);
         if is_first { mailbox.reader.take() } else { None }
+    }
+
+    /// Takes the packets that have reached a site by `now` through its downlink. They queue there in
+    /// the order of their arrival, which is not known when they are sent.
+    pub(super) fn pass_downlinks(&mut self, now: Duration) {
+        while let Some(next) = self.to_downlinks.first_entry().filter(|next| next.key().0 <= now) {
+            let ((arrival, number), socket) = next.remove_entry();
+            let Some(Mailbox { packets, .. }) = self.sockets.get_mut(&socket) else { continue };
+            let Some(packet) = packets.remove(&(arrival, number)) else { continue };
+            let site = self.sites.get_mut(&socket.ip()).expect("a site stays one");
+            let link = Link { queue: self.link.queue, ..Link::new(site.mbit, Duration::ZERO) };
+            let len = packet.bytes.len();
+            let due =
+                link.carry(&mut site.down, (0, 0), len, arrival, &mut self.rng, &mut self.counts);
+            packets.extend(due.map(|due| ((due, number), packet)));
+        }
     }
 
     /// Has `socket` told, at the time `due`, that the port of `peer` is closed.

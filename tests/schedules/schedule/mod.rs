@@ -6,6 +6,7 @@
 
 mod faults;
 mod flow;
+mod groups;
 mod kv;
 mod pipes;
 mod queue;
@@ -37,6 +38,7 @@ pub(crate) enum Subject {
     Queue,
     Rpc,
     Kv,
+    Groups,
 }
 
 /// What two runs of one schedule have in common.
@@ -82,13 +84,15 @@ async fn play(subject: Subject, seed: u64) -> Trace {
             Subject::Queue => queue::play(&world).await,
             Subject::Rpc => rpc::play(&world).await,
             Subject::Kv => kv::play(&world).await,
+            Subject::Groups => groups::play(&world).await,
         }
     };
     let played = timeout(HUNG, async { tokio::join!(biased; programs, faults::play(&world)) });
     played.await.expect("an operation has hung");
 
-    // Endpoints that were dropped are shutting down in the background.
-    sleep(Duration::from_secs(60)).await;
+    // Endpoints that were dropped are shutting down in the background. A member that was dropped
+    // first waits for the others to let it leave, for up to twelve liveness timeouts.
+    sleep(Duration::from_secs(if matches!(subject, Subject::Groups) { 300 } else { 60 })).await;
     assert_eq!(Handle::current().metrics().num_alive_tasks(), 0, "tasks are left");
     assert_eq!(world.network.sockets(), [], "sockets are left");
     assert_eq!(world.tensors_alive(), 0, "tensors that were sent are still held");

@@ -1,0 +1,177 @@
+//! An operation in flight, and what it gives.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use futures::FutureExt;
+use tokio::sync::oneshot;
+
+use super::{
+    loan::Loan,
+    membership::Membership,
+    request::{Done, Received, Reply, Request},
+};
+use crate::{Error, Result, Tensor};
+
+/// An operation of a [`Group`](super::Group). It began when it was called, and runs whether or not
+/// this is polled. Await it for its [`Outcome`], and to have the tensors back.
+///
+/// # Cancel safety
+///
+/// Dropping it gives the caller its tensors back at once, and the operation goes on with a copy of
+/// them, so the members stay in step. In an elastic group they then hold all of the input or all of
+/// the result. In a fixed one they may hold some of each. A dropped [`recv`](super::Group::recv) takes
+/// no message. A newcomer that drops its first [`sync`](super::Group::sync) leaves the group.
+#[must_use = "an operation that is dropped goes on, but its outcome and its result are lost"]
+pub struct Operation<'a> {
+    membership: Arc<Membership>,
+    loan: Loan<'a>,
+    purpose: Purpose,
+    state: State,
+}
+
+/// What must be undone if the operation does not return its outcome.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Ordinary,
+    /// With the tag.
+    Receive(u64),
+    /// The member is of no use without the state.
+    FirstSync,
+}
+
+enum State {
+    Waiting(oneshot::Receiver<Reply>),
+    Answered(Reply),
+    Returned,
+}
+
+/// What an operation has done.
+#[derive(Debug, Clone)]
+pub struct Outcome {
+    contributors: Vec<u32>,
+    newcomers: Vec<u32>,
+    tensors: Vec<Tensor>,
+}
+
+impl<'a> Operation<'a> {
+    pub(super) fn new(
+        membership: &Arc<Membership>,
+        reply: oneshot::Receiver<Reply>,
+        loan: Loan<'a>,
+        purpose: Purpose,
+    ) -> Self {
+        Self { membership: membership.clone(), loan, purpose, state: State::Waiting(reply) }
+    }
+
+    pub(super) fn failed(membership: &Arc<Membership>, error: Error) -> Self {
+        Self {
+            membership: membership.clone(),
+            loan: Loan::default(),
+            purpose: Purpose::Ordinary,
+            state: State::Answered(Reply { roster: None, result: Err(error) }),
+        }
+    }
+}
+
+impl Future for Operation<'_> {
+    type Output = Result<Outcome>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        if let State::Waiting(reply) = &mut this.state {
+            let ended =
+                |_| Reply { roster: None, result: Err(this.membership.status.ending().error()) };
+            let mut reply = ready!(reply.poll_unpin(cx)).unwrap_or_else(ended);
+            let staged = reply.result.as_mut().map(|done| std::mem::take(&mut done.staged));
+            this.loan.end(staged.unwrap_or_default());
+            this.state = State::Answered(reply);
+        }
+        if this.loan.copy_some() {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let State::Answered(Reply { roster, result }) =
+            std::mem::replace(&mut this.state, State::Returned)
+        else {
+            panic!("an operation was polled after it had returned");
+        };
+        match (this.purpose, roster) {
+            (Purpose::FirstSync, _) if result.is_err() => this.membership.request(Request::Leave),
+            (_, Some(roster)) => this.membership.update_roster(roster),
+            _ => {}
+        }
+        Poll::Ready(result.map(|Done { contributors, newcomers, received, .. }| Outcome {
+            contributors,
+            newcomers,
+            tensors: received,
+        }))
+    }
+}
+
+impl Drop for Operation<'_> {
+    fn drop(&mut self) {
+        let answer = match &mut self.state {
+            State::Waiting(reply) => {
+                reply.close();
+                reply.try_recv().ok()
+            }
+            State::Answered(_) => None,
+            State::Returned => return,
+        };
+        if answer.is_some() {
+            self.loan.end(Vec::new());
+        }
+        self.membership.request(match (self.purpose, answer.map(|reply| reply.result)) {
+            (Purpose::FirstSync, _) => Request::Leave,
+            (Purpose::Receive(tag), Some(Ok(Done { arrival, contributors, received, .. }))) => {
+                Request::PutBack(Received {
+                    arrival,
+                    from: contributors[0],
+                    tag,
+                    tensors: received,
+                })
+            }
+            _ => Request::Dropped,
+        });
+    }
+}
+
+impl fmt::Debug for Operation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").finish_non_exhaustive()
+    }
+}
+
+impl Outcome {
+    /// The ranks of the members that took part, in rising order. They are the same on all of them,
+    /// and may include one that has died since. For a `recv` it is the sender, and for a `send` none.
+    pub fn contributors(&self) -> &[u32] {
+        &self.contributors
+    }
+
+    /// How many [contributors](Self::contributors) there are.
+    pub fn count(&self) -> usize {
+        self.contributors.len()
+    }
+
+    /// The ranks that a `sync` has admitted and given the state.
+    pub fn newcomers(&self) -> &[u32] {
+        &self.newcomers
+    }
+
+    /// What this member has received, unless the operation works in place. If several members sent
+    /// tensors, these are all of the first contributor's, then all of the second's, and so on.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// Takes the [tensors](Self::tensors).
+    pub fn into_tensors(self) -> Vec<Tensor> {
+        self.tensors
+    }
+}
