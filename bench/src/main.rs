@@ -8,6 +8,7 @@ mod case;
 mod command;
 mod earlier;
 mod faults;
+mod groups;
 mod helper;
 mod kv;
 mod network;
@@ -60,6 +61,14 @@ enum Command {
     Graph(suites::dgl::Options),
     /// The accuracy and the time of the training example
     Train(suites::train::Options),
+    /// Collective operations on emulated sites, against gloo; needs root
+    Groups(groups::sites::Options),
+    /// An elastic group's recovery from a kill, on emulated sites; needs root
+    GroupKill,
+    /// The memory of a large all-reduce
+    GroupMemory,
+    /// An all-reduce among many simulated sites, and the error of int8
+    GroupSimulated(groups::simulated::Options),
     /// Real processes under kills, freezes, restarts and partitions; fails on any fault
     Soak(soak::Options),
     /// Many connections to one server
@@ -74,6 +83,8 @@ enum Command {
     Schedules(faults::schedules::Options),
     #[command(hide = true)]
     FaultServer { key: PathBuf },
+    #[command(hide = true)]
+    GroupMember,
     #[command(hide = true)]
     SoakRole { plan: String },
     #[command(hide = true, subcommand)]
@@ -121,6 +132,11 @@ fn run(command: Command) -> Result<()> {
         Command::Sweep(options) => suites::sweep::run(&options),
         Command::Encodings => suites::encodings::run(),
         Command::Train(options) => suites::train::run(&options),
+        Command::Groups(options) => groups::sites::run(&options),
+        Command::GroupKill => groups::kill::run(),
+        Command::GroupMember => groups::kill::be_member(),
+        Command::GroupMemory => groups::memory::run(),
+        Command::GroupSimulated(options) => groups::simulated::run(&options),
         Command::Soak(options) => soak::run(&options),
         Command::Connections(options) => faults::connections::run(&options),
         Command::Flood(options) => faults::flood::run(&options),

@@ -24,6 +24,9 @@ pub struct Options {
     /// Run those of the KV store alone
     #[arg(long)]
     kv: bool,
+    /// Run those of groups instead
+    #[arg(long, conflicts_with = "kv")]
+    groups: bool,
 }
 
 #[derive(Default)]
@@ -35,7 +38,11 @@ struct Totals {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let subjects = if options.kv { &[Subject::Kv][..] } else { &SUBJECTS };
+    let subjects = match options {
+        Options { kv: true, .. } => &[Subject::Kv][..],
+        Options { groups: true, .. } => &[Subject::Groups],
+        _ => &SUBJECTS,
+    };
     let next = AtomicU64::new(0);
     let totals = Mutex::new(Totals::default());
     let work = || {

@@ -77,7 +77,7 @@ pub fn cases() -> Vec<Case> {
         entries: ["first", "second", "third", "fourth", "fifth", "sixth"]
             .map(|label| Entry { joins: true, ..Entry::new(label, OURS, steady) })
             .into(),
-        bars: vec![Bar::Dropped { of: "first", at_most: None }],
+        bars: vec![drops("first")],
         ..case("share-many", "One way on region, six flows of our own", || {
             Network::wan("region", "bbr")
         })

@@ -1,6 +1,6 @@
 """Draws docs/wan.svg from the output of `tensorduct-bench wan`.
 
-Usage: python plot.py RESULTS.md ../docs/wan.svg
+Usage: python plot_wan.py RESULTS.md ../docs/wan.svg
 """
 
 import re
