@@ -175,10 +175,9 @@ impl Group {
         let joined =
             Self::join_as(endpoint, (*local_addr).into(), meet, config, Part::OfSubgroup(lost));
         joined.await.map_err(|error| match error.kind() {
-            ErrorKind::TimedOut => Error::new(
-                ErrorKind::TimedOut,
-                format!("not all of the ranks {ranks:?} called subgroup with that list, in that order, within {:?}", self.timeout),
-            ),
+            ErrorKind::TimedOut => error.context(format!(
+                "not all of the ranks {ranks:?} called subgroup with that list, in that order"
+            )),
             _ => error,
         })
     }

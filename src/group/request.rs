@@ -8,7 +8,7 @@ use super::{
     data::{Feedback, Source},
     signature::Signature,
 };
-use crate::{Encoding, Error, ErrorKind, Result, Tensor, TensorMut};
+use crate::{Encoding, Error, ErrorKind, Result, Role, Tensor, TensorMut};
 
 pub(super) enum Request {
     Collective(Collective),
@@ -146,4 +146,9 @@ impl From<Error> for Ending {
 /// The error of any call but `sync` by a process that has yet to be admitted.
 pub(super) fn not_admitted() -> Error {
     Error::invalid("this process has joined a running group, so it must first finish a sync")
+}
+
+pub(super) fn gone(rank: u32) -> Error {
+    Error::new(ErrorKind::PeerLost, "it has left the group, or is lost")
+        .with_rank(Role::Member, rank)
 }

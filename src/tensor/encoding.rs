@@ -137,7 +137,7 @@ fn from_f16(encoded: &[u8], values: &mut [f32]) {
 }
 
 #[multiversion(targets("x86_64+avx2"))]
-fn to_bf16(values: &[f32], out: &mut [[u8; 2]]) {
+pub(crate) fn to_bf16(values: &[f32], out: &mut [[u8; 2]]) {
     for (out, &value) in out.iter_mut().zip(values) {
         *out = bf16::from_f32(value).to_le_bytes();
     }

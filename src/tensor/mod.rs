@@ -30,6 +30,8 @@ pub(crate) use available::available_memory;
 pub use dtype::DType;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use encoding::Encoding;
+#[cfg(feature = "group")]
+pub(crate) use encoding::to_bf16;
 pub(crate) use loan::{LentBytes, Loan};
 pub use mutable::TensorMut;
 pub use released::Released;

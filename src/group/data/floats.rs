@@ -1,11 +1,10 @@
 //! Floats of up to 32 bits as `f32`, in which they are combined and encoded.
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
-use multiversion::multiversion;
 
-use crate::{DType, Result, Tensor};
+use crate::{DType, Encoding, Result, Tensor, tensor::to_bf16};
 
 pub(super) fn fits_f32(dtype: DType) -> bool {
     matches!(dtype, DType::F32 | DType::F16 | DType::BF16 | DType::F8E4M3 | DType::F8E5M2)
@@ -16,7 +15,11 @@ pub(super) fn widen(tensor: Tensor) -> Result<Tensor> {
     let bytes = tensor.as_bytes()?;
     let values: Vec<f32> = match tensor.dtype() {
         DType::F16 => cast_slice::<u8, f16>(bytes).to_f32_vec(),
-        DType::BF16 => widen_bf16(cast_slice(bytes)),
+        DType::BF16 => {
+            let mut values = vec![0.0; tensor.len()];
+            Encoding::BF16.decode(bytes, cast_slice_mut(&mut values));
+            values
+        }
         DType::F8E4M3 => bytes.iter().map(|&bits| F8E4M3::from_bits(bits).to_f32()).collect(),
         DType::F8E5M2 => bytes.iter().map(|&bits| F8E5M2::from_bits(bits).to_f32()).collect(),
         _ => return Ok(tensor),
@@ -32,7 +35,11 @@ pub(super) fn narrow(values: Vec<f32>, dtype: DType) -> Tensor {
             halves.convert_from_f32_slice(&values);
             halves.into()
         }
-        DType::BF16 => narrow_to_bf16(&values).into(),
+        DType::BF16 => {
+            let mut halves = vec![bf16::ZERO; values.len()];
+            to_bf16(&values, cast_slice_mut(&mut halves));
+            halves.into()
+        }
         DType::F8E4M3 => {
             let bits = values.iter().map(|&value| F8E4M3::from_f32(value).to_bits());
             Vec::from_iter(bits.map(crate::F8E4M3::from_bits)).into()
@@ -43,22 +50,4 @@ pub(super) fn narrow(values: Vec<f32>, dtype: DType) -> Tensor {
         }
         _ => values.into(),
     }
-}
-
-#[multiversion(targets("x86_64+avx2"))]
-fn widen_bf16(values: &[bf16]) -> Vec<f32> {
-    let mut wide = vec![0.0; values.len()];
-    for (wide, value) in wide.iter_mut().zip(values) {
-        *wide = value.to_f32();
-    }
-    wide
-}
-
-#[multiversion(targets("x86_64+avx2"))]
-fn narrow_to_bf16(values: &[f32]) -> Vec<bf16> {
-    let mut narrow = vec![bf16::ZERO; values.len()];
-    for (narrow, &value) in narrow.iter_mut().zip(values) {
-        *narrow = bf16::from_f32(value);
-    }
-    narrow
 }

@@ -17,7 +17,7 @@ use crate::{
         agreement::MemberId,
         data::{Destination, pack, unpack},
         protocol::{Offer, Packet, Parcel},
-        request::{Done, Receive, Received, Reply, Send},
+        request::{Done, Receive, Received, Reply, Send, gone},
         signature::Described,
     },
 };
@@ -375,9 +375,4 @@ fn unmatched(request: &Receive, may_come: bool, is_overdue: bool) -> Option<Erro
     let text = format!("no message with tag {tag} came within {:?}", caller.timeout);
     let error = Error::new(ErrorKind::TimedOut, text);
     Some(from.map_or(error.clone(), |from| error.with_rank(Role::Member, from)))
-}
-
-fn gone(rank: u32) -> Error {
-    Error::new(ErrorKind::PeerLost, "it has left the group, or is lost")
-        .with_rank(Role::Member, rank)
 }

@@ -7,8 +7,11 @@ use twox_hash::XxHash3_128;
 
 use super::link::Link;
 use crate::{
-    Address, Error, ErrorKind, Result, Role,
-    group::agreement::{MemberId, View},
+    Address, Error, Result, Role,
+    group::{
+        agreement::{MemberId, View},
+        request::gone,
+    },
 };
 
 /// What a member needs to join a subgroup.
@@ -35,10 +38,6 @@ impl Subgroups {
         view: &View,
         links: &BTreeMap<MemberId, Link>,
     ) -> Result<Subgroup> {
-        let gone = |rank| {
-            Error::new(ErrorKind::PeerLost, "it has left the group, or is lost")
-                .with_rank(Role::Member, rank)
-        };
         let id_of = |&rank: &u32| {
             let member = view.ranked().find(|member| member.rank == Some(rank));
             member.map(|member| member.id).ok_or_else(|| gone(rank))

@@ -106,7 +106,7 @@ impl Job {
         let mut seconds = Vec::new();
         for round in 0..rounds {
             tensor = blocking(move || {
-                values::fill(tensor.as_mut_slice()?, round, self.rank, 0);
+                values::fill(tensor.as_mut_slice()?, round, self.rank);
                 Ok(tensor)
             })
             .await?;

@@ -15,9 +15,9 @@ fn value(round: u32, rank: u32, index: usize) -> f32 {
     (mixed ^ mixed >> 15).wrapping_mul(0x2c1b_3c6d) as i32 as f32 / i32::MAX as f32
 }
 
-/// Fills `values` with the input of `rank` from the index `first`.
-pub(super) fn fill(values: &mut [f32], round: u32, rank: u32, first: usize) {
-    for (index, slot) in (first..).zip(values) {
+/// Fills `values` with the input of `rank`.
+pub(super) fn fill(values: &mut [f32], round: u32, rank: u32) {
+    for (index, slot) in values.iter_mut().enumerate() {
         *slot = value(round, rank, index);
     }
 }

@@ -43,7 +43,7 @@ const IDLE_GRACE_ROUNDS: u32 = 2;
 ///
 /// Chosen by trial. With less, the bursts of loss come more often. With more, a flow that joins a
 /// busy link takes longer to reach its share.
-const WAIT_UNIT_ROUNDS: u32 = 16;
+const WAIT_UNIT_ROUNDS: u32 = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct CapacityProbe {

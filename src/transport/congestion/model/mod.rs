@@ -127,6 +127,8 @@ pub(super) struct Model {
     /// been cut for it, or an outage or a capacity probe caused it.
     ignore_loss_until: Duration,
     last_ack: Duration,
+    /// When the flow last had enough to send and found the queue crowded.
+    last_crowded: Option<Duration>,
     /// How many of the probes that follow slow start are still to be made.
     probes_pending: u8,
     /// How many probes in a row have gained some rate, but too little to go on.
@@ -189,6 +191,7 @@ impl Model {
             last_idle: Duration::ZERO,
             ignore_loss_until: Duration::ZERO,
             last_ack: Duration::ZERO,
+            last_crowded: None,
             probes_pending: 0,
             small_gains: 0,
             probe_backoff: Backoff::default(),

@@ -40,10 +40,10 @@ pub(super) struct Probe {
 
 impl Model {
     /// An empty queue means that the link has room. A crowded one means that the flow may have less
-    /// than its share, but one that overflows has no room for a probe.
+    /// than its share.
     pub(super) fn probe_is_due(&self, now: Duration) -> bool {
-        let may_gain = self.probes_pending > 0 || self.queue_is_empty() || self.may_take_more();
-        may_gain && self.probe_backoff.is_over(now)
+        let may_gain = self.probes_pending > 0 || self.queue_is_empty() || self.is_crowded();
+        (may_gain && self.probe_backoff.is_over(now)) || self.rivals_have_left(now)
     }
 
     pub(super) fn start_probe(&mut self, now: Duration) {

@@ -9,10 +9,10 @@ use super::{Model, Phase, Sample};
 
 /// With a standing queue, more lasting loss than this means that the link is overloaded.
 ///
-/// It is the most that many flows on one link keep its queue dropping, and the most random loss that
-/// `docs/wan.md` promises to work with. If it were lower, random loss would wear down the claim, and
-/// so would TCP BBR, which ignores loss.
-const OVERLOAD_LOSS: f64 = 0.03;
+/// It is just above the most random loss that `docs/wan.md` promises to work with. If it were lower,
+/// random loss would wear down the claim, and so would TCP BBR, which ignores loss. If it were higher,
+/// many flows on one link would keep its queue dropping more.
+const OVERLOAD_LOSS: f64 = 0.035;
 
 /// More lasting loss than this means that the link is overloaded, with or without a queue.
 ///
@@ -25,6 +25,12 @@ const SEVERE_LOSS: f64 = 2.0 * OVERLOAD_LOSS;
 /// Chosen by trial. It outlasts the ten round trips over which that loss is remembered. With fewer,
 /// flows answer each other's probes. With more, a flow takes longer to win back its share.
 const ROUNDS_AFTER_LOSS: u32 = 32;
+
+/// For this many round trips after the queue was crowded, an empty one starts a probe at once.
+///
+/// Chosen by trial. It is twice what the mean queue covers. Without such probes, the last flows of an
+/// all-reduce among 16 simulated sites do not speed up, and it takes 7% longer.
+const ROUNDS_AFTER_CROWDING: u32 = 8;
 
 /// The longest queue through which a claim is carried is this many minimum round trips, plus
 /// `LONGEST_QUEUE_MARGIN`.
@@ -46,6 +52,9 @@ impl Model {
         };
         self.claim.record_achieved(sample.rate, self.is_overloaded(loss), rounds);
         self.update_capacity_probe_result(now, sample);
+        if self.is_crowded() {
+            self.last_crowded = Some(now);
+        }
         // So much loss may be another flow's capacity probe. If each probe were answered with
         // another, the link would never rest.
         if loss > OVERLOAD_LOSS {
@@ -76,9 +85,11 @@ impl Model {
         self.claim.mean_queue() > self.cruising_queue() + min_window_time
     }
 
-    /// True if other flows hold the queue long, and it drops well under what shows an overload.
-    pub(super) fn may_take_more(&self) -> bool {
-        self.is_crowded() && self.loss.lasting_share() < OVERLOAD_LOSS / 2.0
+    /// True if the queue was crowded a short time ago and is now empty. The flows that filled it have
+    /// paused or ended, so what this one has learnt beside them no longer holds.
+    pub(super) fn rivals_have_left(&self, now: Duration) -> bool {
+        let is_recent = |time| now < time + self.round() * ROUNDS_AFTER_CROWDING;
+        self.last_crowded.is_some_and(is_recent) && self.queue_is_empty()
     }
 
     /// True if the claims of all flows seem to add up to more than the link carries.

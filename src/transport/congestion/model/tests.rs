@@ -278,3 +278,32 @@ fn many_flows_on_one_link_lose_under_three_percent_at_its_queue() {
         assert!(report.share > 0.3 / f64::from(flows), "{flows} on {link:?}: {report:?}");
     }
 }
+
+#[test]
+fn it_fills_the_link_within_half_a_second_after_the_other_flows_end() {
+    let mut simulation = Simulation::new(link());
+    for _ in 1..3 {
+        simulation.run(ms(7));
+        simulation.add_sibling();
+    }
+    simulation.run(ms(10_000));
+    simulation.end_siblings();
+    simulation.run(ms(500));
+    let report = simulation.run(ms(500));
+    assert!(report.share > 0.95, "{report:?}");
+}
+
+#[test]
+fn with_data_coming_back_it_allows_for_a_longer_queue() {
+    let mut queues = Vec::new();
+    for received in [0, 2 * PACKET] {
+        let mut model = Model::new(INITIAL_WINDOW, PACKET);
+        for sent in (0..200).map(ms) {
+            let now = sent + ms(40);
+            let bytes = 2 * PACKET;
+            model.on_acks(Acks { now, sent, bytes, received, in_flight: 0, app_limited: false });
+        }
+        queues.push(model.cruising_queue());
+    }
+    assert_eq!(queues[1], queues[0] * 4);
+}

@@ -88,6 +88,10 @@ impl Simulation {
         self.siblings.push(Flow::new(Model::new(INITIAL_WINDOW, PACKET)));
     }
 
+    pub(super) fn end_siblings(&mut self) {
+        self.siblings.clear();
+    }
+
     pub(super) fn window(&self) -> u64 {
         self.flow.controller.window()
     }
