@@ -69,3 +69,11 @@ fn no_edge_vanishes_and_none_is_guessed() {
     }
     fails(load("0,99999999999999\n", None), ErrorKind::OutOfMemory, &["nodes"]);
 }
+
+#[test]
+fn the_reading_names_the_line_of_the_first_edge() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "# a comment\nsrc,dst\n3,1\n12,0\n").unwrap();
+    let list = tensorduct::graph::EdgeList::read(&file, &Default::default()).unwrap();
+    assert!(list.reading().contains("from line 3,"), "{}", list.reading());
+}

@@ -96,3 +96,10 @@ async fn a_subgroup_is_not_waited_for_once_one_of_its_members_is_lost() {
     fails(groups[0].subgroup(&[0, 2]).await, ErrorKind::PeerLost, &["rank 2"]);
     assert!(start.elapsed() < ms(8000));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_subgroup_that_times_out_says_who_had_to_call_it_and_how_many_did() {
+    let groups = fixed(&cluster(), 3).await;
+    let alone = groups[0].with_timeout(ms(5000)).subgroup(&[0, 2]).await;
+    fails(alone, ErrorKind::TimedOut, &["[0, 2] called subgroup", "within 5s", "1 of"]);
+}
