@@ -17,6 +17,7 @@ pub mod graph;
 pub mod group;
 #[cfg(feature = "kv")]
 pub mod kv;
+mod per_process;
 mod pipe;
 pub mod queue;
 mod ranks;

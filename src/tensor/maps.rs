@@ -13,7 +13,7 @@ use std::{
 
 use memmap2::MmapMut;
 
-use crate::sync::lock;
+use crate::{per_process::PerProcess, sync::lock};
 
 /// How long a freed map is kept: past this, zeroing is a trifle beside the pause.
 const KEEP: Duration = Duration::from_secs(1);
@@ -21,8 +21,9 @@ const KEEP: Duration = Duration::from_secs(1);
 /// Bounds the search for a fit.
 const MOST_KEPT: usize = 64;
 
-static SPARE: Mutex<Spare> = Mutex::new(Spare { maps: Vec::new(), sweeping: false });
+static SPARE: PerProcess<Mutex<Spare>> = PerProcess::new();
 
+#[derive(Default)]
 struct Spare {
     /// Oldest first, each with the time at which it was freed.
     maps: Vec<(MmapMut, Instant)>,
@@ -35,7 +36,7 @@ pub(super) struct Map(Option<MmapMut>);
 impl Map {
     /// At least `len` bytes: zeros, or if `reuse`, perhaps what an earlier tensor held.
     pub(super) fn new(len: usize, reuse: bool) -> io::Result<Self> {
-        let mut spare = lock(&SPARE);
+        let mut spare = lock(SPARE.get());
         let fits = |(map, _): &(MmapMut, _)| (len..=len + len / 4).contains(&map.len());
         if reuse && let Some(index) = spare.maps.iter().rposition(fits) {
             return Ok(Self(Some(spare.maps.remove(index).0)));
@@ -86,7 +87,7 @@ impl Map {
 
 impl Drop for Map {
     fn drop(&mut self) {
-        let mut spare = lock(&SPARE);
+        let mut spare = lock(SPARE.get());
         if spare.maps.len() >= MOST_KEPT {
             return;
         }
@@ -99,8 +100,7 @@ impl Drop for Map {
         let sweeper = thread::Builder::new().name("tensorduct-free".into()).stack_size(64 << 10);
         if sweeper.spawn(sweep).is_err() {
             // Nothing would ever free the maps, so they go now, once the lock is released.
-            let none = Spare { maps: Vec::new(), sweeping: false };
-            let kept = std::mem::replace(&mut *lock(&SPARE), none);
+            let kept = std::mem::take(&mut *lock(SPARE.get()));
             drop(kept);
         }
     }
@@ -108,14 +108,14 @@ impl Drop for Map {
 
 /// The size of all the maps that are kept.
 pub(super) fn spare_bytes() -> u64 {
-    lock(&SPARE).maps.iter().map(|(map, _)| map.len() as u64).sum()
+    lock(SPARE.get()).maps.iter().map(|(map, _)| map.len() as u64).sum()
 }
 
 /// Frees maps as they expire, and ends when none is left.
 fn sweep() {
     loop {
         thread::sleep(KEEP / 2);
-        let mut spare = lock(&SPARE);
+        let mut spare = lock(SPARE.get());
         let expired: Vec<_> =
             spare.maps.extract_if(.., |(_, freed)| freed.elapsed() >= KEEP).collect();
         spare.sweeping = !spare.maps.is_empty();

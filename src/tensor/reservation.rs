@@ -12,17 +12,17 @@ use std::{
 };
 
 use super::{available::available_memory, maps};
-use crate::{Error, ErrorKind, Result, sync::lock};
+use crate::{Error, ErrorKind, Result, per_process::PerProcess, sync::lock};
 
 /// Less than this is not worth asking the system about.
 const LEAST_CHECKED: u64 = 16 << 20;
 
 /// What all reservations of this process have yet to write. The system counts it as free.
-static UNWRITTEN: AtomicU64 = AtomicU64::new(0);
+static UNWRITTEN: PerProcess<AtomicU64> = PerProcess::new();
 
 /// The system's last answer: when it came, and how much may be claimed without asking again. Asking
 /// takes some 0.4 ms, in which every pipe of the connection waits.
-static LAST_ANSWER: Mutex<Option<(Instant, u64)>> = Mutex::new(None);
+static LAST_ANSWER: PerProcess<Mutex<Option<(Instant, u64)>>> = PerProcess::new();
 
 /// How long an answer is believed, for up to a quarter of what was free.
 const ANSWER_LASTS: Duration = Duration::from_secs(2);
@@ -39,21 +39,22 @@ impl Reservation {
         if bytes < LEAST_CHECKED {
             return Ok(Self::default());
         }
-        if let Some((time, unasked)) = &mut *lock(&LAST_ANSWER)
+        if let Some((time, unasked)) = &mut *lock(LAST_ANSWER.get())
             && time.elapsed() < ANSWER_LASTS
             && bytes <= *unasked
         {
             *unasked -= bytes;
-            UNWRITTEN.fetch_add(bytes, Relaxed);
+            UNWRITTEN.get().fetch_add(bytes, Relaxed);
             return Ok(Self { unwritten: AtomicU64::new(bytes) });
         }
         let Some(available) = available_memory() else { return Ok(Self::default()) };
         // Maps that are kept for reuse are freed, or used, by the allocation.
         let available = available.saturating_add(maps::spare_bytes());
         let claim = |claimed: u64| claimed.checked_add(bytes).filter(|&total| total <= available);
-        match UNWRITTEN.fetch_update(Relaxed, Relaxed, claim) {
+        match UNWRITTEN.get().fetch_update(Relaxed, Relaxed, claim) {
             Ok(claimed) => {
-                *lock(&LAST_ANSWER) = Some((Instant::now(), (available - claimed - bytes) / 4));
+                *lock(LAST_ANSWER.get()) =
+                    Some((Instant::now(), (available - claimed - bytes) / 4));
                 Ok(Self { unwritten: AtomicU64::new(bytes) })
             }
             Err(claimed) => {
@@ -71,7 +72,7 @@ impl Reservation {
     pub(crate) fn note_written(&self, bytes: u64) {
         let reduce = |left: u64| (left > 0).then(|| left.saturating_sub(bytes));
         if let Ok(before) = self.unwritten.fetch_update(Relaxed, Relaxed, reduce) {
-            UNWRITTEN.fetch_sub(before.min(bytes), Relaxed);
+            UNWRITTEN.get().fetch_sub(before.min(bytes), Relaxed);
         }
     }
 }

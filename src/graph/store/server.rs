@@ -20,6 +20,7 @@ use crate::{
     Error, ErrorKind, Result, Role, SharedTensor, Tensor,
     barrier::{Arrival, CallNumber, Members, Membership},
     graph::Graph,
+    per_process::random_id,
     ranks::{Holder, Ranks},
     shm::{Channel, Door, Sealed},
     sync::{blocking, bounded, lock},
@@ -204,7 +205,7 @@ impl State {
 
     /// Keeps a worker's rank for as long as its connection lasts.
     async fn host(&self, channel: &Channel) -> Result<()> {
-        let worker = Worker { ticket: rand::random(), fate: Arc::default() };
+        let worker = Worker { ticket: random_id(), fate: Arc::default() };
         let (rank, membership) = self.admit(&worker).await?;
         let lengths = self.graph.arrays().map(Tensor::len);
         let welcome =

@@ -33,6 +33,7 @@ use super::{
 use crate::{
     Endpoint, Error, ErrorKind, Result, ToAddress,
     barrier::{Calls, DEFAULT_TIMEOUT},
+    per_process::random_id,
     rpc::{self, CallError},
     sync::{bounded, lock},
 };
@@ -97,7 +98,7 @@ impl Client {
         servers: impl IntoIterator<Item = impl ToAddress>,
         rank: Option<u32>,
     ) -> Result<Self> {
-        let (config, who) = (endpoint.config(), (rand::random(), rank));
+        let (config, who) = (endpoint.config(), (random_id(), rank));
         let mut clients: Vec<rpc::Client> = Vec::new();
         for server in servers {
             let client = rpc::Client::for_service(endpoint, server, SERVICE)?;

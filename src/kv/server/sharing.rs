@@ -16,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     Result, SharedTensor,
     kv::protocol::Pass,
+    per_process::random_id,
     pipe::ServiceTasks,
     shm::{Channel, Door},
     sync::lock,
@@ -43,13 +44,13 @@ impl Sharing {
         let (name, _) = match &mut *door {
             Some(open) => open,
             closed => {
-                let name = format!("kv-{:016x}", rand::random::<u64>());
+                let name = format!("kv-{:016x}", random_id::<u64>());
                 let serve = serve(Door::bind(&name)?, self.passes.clone(), self.tasks.clone());
                 let task = tokio::spawn(self.tasks.track(serve));
                 closed.insert((name, AbortOnDropHandle::new(task)))
             }
         };
-        let token = rand::random();
+        let token = random_id();
         lock(&self.passes).insert(token, (segment, Instant::now()));
         Ok(Pass { door: name.clone(), token })
     }

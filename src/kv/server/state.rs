@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     config::ServerConfig, ledgers::Sessions, sharing::Sharing, snapshots::Snapshots, tables::Tables,
 };
-use crate::{Error, ErrorKind, Result, budget::Budget, pipe::ServiceTasks};
+use crate::{Error, ErrorKind, Result, budget::Budget, per_process::random_id, pipe::ServiceTasks};
 
 pub(super) struct State {
     /// Random for each life of a server, so that a restart is never mistaken for a reconnect.
@@ -29,7 +29,7 @@ impl State {
         let sessions = Sessions::new(config.clients);
         let tables = Arc::new(Tables::new(config));
         Self {
-            incarnation: rand::random(),
+            incarnation: random_id(),
             snapshots: Arc::new(Snapshots::new(tables.clone())),
             tables,
             sessions,

@@ -27,6 +27,7 @@ use crate::{
         snapshot::Parent,
         spec::Definition,
     },
+    per_process::random_id,
     sync::lock,
 };
 
@@ -186,7 +187,7 @@ impl Tables {
         )?;
         load(&mut shard)?;
         let spec = definition.check()?;
-        let generation = rand::random();
+        let generation = random_id();
         Ok(Arc::new(Entry {
             info: ShardInfo {
                 definition,
