@@ -33,6 +33,8 @@ pub struct Client {
     timeout: Duration,
     deadline: Option<Instant>,
     nested: bool,
+    /// Stands in for the name that each request's type has.
+    method_name: Option<Arc<str>>,
 }
 
 #[derive(Debug)]
@@ -64,6 +66,7 @@ impl Client {
             timeout: Duration::from_secs(30),
             deadline: None,
             nested: false,
+            method_name: None,
         })
     }
 
@@ -88,6 +91,13 @@ impl Client {
         Self { deadline, nested: true, ..self.clone() }
     }
 
+    /// A client whose calls go to the method `name`, whatever the `NAME` of their type. It is for
+    /// names that are known only at run time, as is [`Router::method_named`](super::Router::method_named).
+    #[must_use]
+    pub fn with_method_name(&self, name: &str) -> Self {
+        Self { method_name: Some(name.into()), ..self.clone() }
+    }
+
     /// Calls a method and waits for its reply.
     ///
     /// A call that a closing server turned away is sent again until the deadline. One that may
@@ -99,7 +109,7 @@ impl Client {
     pub async fn call<M: Method>(&self, request: M) -> Result<M::Reply, CallError<M::Error>> {
         let missing = || {
             CallError::Unknown(Error::protocol("the reply has no value"))
-                .blame(self.address(), M::NAME)
+                .blame(self.address(), self.name_or(M::NAME))
         };
         self.exchange(Shape::Unary, request).await?.ok_or_else(missing)
     }
@@ -149,7 +159,7 @@ impl Client {
         // Whether a request has left that the server is not known to have turned away.
         let mut exposed = false;
         let tries = async {
-            let message = encode(shape, M::NAME, Some(deadline - began), request)?;
+            let message = encode(shape, self.name_or(M::NAME), Some(deadline - began), request)?;
             let mut retry = Retry::new(Duration::from_millis(10), Duration::from_secs(1));
             loop {
                 let mut pipe = self.send(message.clone(), began, Some(deadline)).await?;
@@ -181,7 +191,7 @@ impl Client {
                 retry.pause().await;
             }
         };
-        let result = timeout_at(deadline, tries).instrument(self.span(M::NAME)).await;
+        let result = timeout_at(deadline, tries).instrument(self.span(self.name_or(M::NAME))).await;
         let result = result
             .unwrap_or_else(|_| Err(CallError::NotRun(self.expired(deadline - began, exposed))));
         result
@@ -189,7 +199,7 @@ impl Client {
                 CallError::NotRun(error) if exposed => CallError::Unknown(error),
                 error => error,
             })
-            .map_err(|error| error.blame(self.address(), M::NAME))
+            .map_err(|error| error.blame(self.address(), self.name_or(M::NAME)))
     }
 
     async fn start_stream<M: StreamingMethod>(
@@ -197,20 +207,25 @@ impl Client {
         request: M,
         limited: bool,
     ) -> Result<(CallSender<M>, CallReceiver<M>), CallError<M::Error>> {
-        let ((began, deadline), span) = (self.begin(), self.span(M::NAME));
+        let ((began, deadline), span) = (self.begin(), self.span(self.name_or(M::NAME)));
         let limit = if limited { Some(deadline) } else { self.deadline };
         let start = async {
-            let message =
-                encode(Shape::Streaming, M::NAME, limit.map(|limit| limit - began), request)?;
+            let message = encode(
+                Shape::Streaming,
+                self.name_or(M::NAME),
+                limit.map(|limit| limit - began),
+                request,
+            )?;
             self.send(message, began, limit).await
         };
         let pipe = timeout_at(deadline, start).instrument(span.clone()).await;
         let pipe =
             pipe.unwrap_or_else(|_| Err(CallError::NotRun(self.expired(deadline - began, false))));
         Ok(client_stream::split(
-            pipe.map_err(|error| error.blame(self.address(), M::NAME))?,
+            pipe.map_err(|error| error.blame(self.address(), self.name_or(M::NAME)))?,
             limit,
             span,
+            self.method_name.clone(),
         ))
     }
 
@@ -230,6 +245,10 @@ impl Client {
         }
         pipe.send(message).await.map_err(CallError::NotRun)?;
         Ok(pipe)
+    }
+
+    fn name_or<'a>(&'a self, own: &'static str) -> &'a str {
+        self.method_name.as_deref().unwrap_or(own)
     }
 
     fn begin(&self) -> (Instant, Instant) {

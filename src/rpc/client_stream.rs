@@ -4,6 +4,7 @@ use std::{
     fmt,
     marker::PhantomData,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -29,6 +30,8 @@ pub struct CallReceiver<M> {
     half: Option<RecvHalf>,
     deadline: Option<Pin<Box<Sleep>>>,
     span: tracing::Span,
+    /// Stands in for the name that `M` has.
+    name: Option<Arc<str>>,
     method: PhantomData<fn(M)>,
 }
 
@@ -36,12 +39,13 @@ pub(super) fn split<M>(
     pipe: Pipe,
     deadline: Option<Instant>,
     span: tracing::Span,
+    name: Option<Arc<str>>,
 ) -> (CallSender<M>, CallReceiver<M>) {
     let (send, recv) = pipe.split();
     let timer = deadline.map(|deadline| Box::pin(sleep_until(deadline)));
     (
         CallSender { half: send, deadline, method: PhantomData },
-        CallReceiver { half: Some(recv), deadline: timer, span, method: PhantomData },
+        CallReceiver { half: Some(recv), deadline: timer, span, name, method: PhantomData },
     )
 }
 
@@ -99,7 +103,8 @@ impl<M: StreamingMethod> Stream for CallReceiver<M> {
                 Err(CallError::Unknown(expired()))
             }
         };
-        let result = result.map_err(|error| error.blame(half.peer(), M::NAME));
+        let name = this.name.as_deref().unwrap_or(M::NAME);
+        let result = result.map_err(|error| error.blame(half.peer(), name));
         if !matches!(result, Ok(Some(_))) {
             this.half = None;
         }

@@ -56,8 +56,22 @@ impl<S: Send + Sync + 'static> Router<S> {
         M: Method,
         F: Future<Output = Result<M::Reply, M::Error>> + Send + 'static,
     {
+        self.method_named(M::NAME, handler)
+    }
+
+    /// As [`method`](Self::method), under `name` in place of `M::NAME`. One type can so serve several
+    /// methods, such as those of another language. [`String::leak`] makes a name at run time.
+    pub fn method_named<M, F>(
+        self,
+        name: &'static str,
+        handler: impl Fn(Context<S>, M) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        M: Method,
+        F: Future<Output = Result<M::Reply, M::Error>> + Send + 'static,
+    {
         self.route(
-            M::NAME,
+            name,
             false,
             move |context, request, _| handler(context, request),
             |reply| envelope::value(&reply),
@@ -76,6 +90,22 @@ impl<S: Send + Sync + 'static> Router<S> {
         M: StreamingMethod,
         F: Future<Output = Result<(), M::Error>> + Send + 'static,
     {
+        self.streaming_named(M::NAME, handler)
+    }
+
+    /// As [`streaming`](Self::streaming), under `name` in place of `M::NAME`.
+    pub fn streaming_named<M, F>(
+        self,
+        name: &'static str,
+        handler: impl Fn(Context<S>, M, Inputs<M::Input>, Outputs<M::Output>) -> F
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self
+    where
+        M: StreamingMethod,
+        F: Future<Output = Result<(), M::Error>> + Send + 'static,
+    {
         let run = move |context, method, request: &mut Request| {
             let (half, bytes) = request.inputs.take().expect("a streaming call has inputs");
             handler(
@@ -85,7 +115,7 @@ impl<S: Send + Sync + 'static> Router<S> {
                 Outputs::new(request.line.send.clone()),
             )
         };
-        self.route(M::NAME, true, run, |()| Ok(envelope::done()))
+        self.route(name, true, run, |()| Ok(envelope::done()))
     }
 
     /// Wraps every method, and the layers added so far, in a tower layer.

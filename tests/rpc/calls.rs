@@ -231,3 +231,23 @@ async fn a_server_shares_its_port_with_pipes() {
     assert!(listener.accept().await.unwrap().recv().await.unwrap().is_some());
     assert_eq!(rig.client.call(Sleep(0)).await.unwrap(), 0);
 }
+
+#[tokio::test]
+async fn one_type_serves_methods_that_are_named_at_run_time() {
+    #[derive(Serialize, Deserialize)]
+    struct Any(u32);
+    method!(Any, "unused", u32);
+
+    let cluster = Cluster::simulated(1, 0.0);
+    let mut router = Router::new(());
+    for factor in [2, 3] {
+        let name = format!("times {factor}").leak();
+        router = router.method_named(name, move |_, Any(value)| async move { Ok(value * factor) });
+    }
+    let server = router.serve(&cluster.endpoint(1), cluster.any_port(1)).await.unwrap();
+    let client = Client::new(&cluster.endpoint(2), server.local_addr()).unwrap();
+    assert_eq!(client.with_method_name("times 3").call(Any(5)).await.unwrap(), 15);
+    let error = client.with_method_name("times 4").call(Any(5)).await.unwrap_err();
+    assert!(error.to_string().contains("times 4: the server has no method"), "{error}");
+    assert_eq!(client.call(Any(5)).await.unwrap_err().kind(), Some(ErrorKind::NotFound));
+}
