@@ -49,6 +49,8 @@ pub(crate) struct Settings {
     pub(crate) liveness: Duration,
     pub(crate) congestion: Congestion,
     pub(crate) socket_buffer: usize,
+    /// Where a socket's port comes from when any will do, unless the system is to pick it.
+    pub(crate) ports: Option<std::ops::RangeInclusive<u16>>,
     pub(crate) max_connections: usize,
     /// The most unread bytes on a connection. Credit keeps an honest peer well below it.
     pub(crate) window: u64,

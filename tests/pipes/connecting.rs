@@ -181,3 +181,16 @@ async fn clients_that_dial_together_do_not_pass_the_limit_of_connections() {
     drop((admitted, clients));
     cluster.endpoint(30).connect(listener.local_addr()).await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_endpoint_keeps_to_its_range_of_ports_and_says_when_that_is_used_up() {
+    let cluster = Cluster::simulated(1, 0.0);
+    let confined = Config::default().ports(700..=701);
+    let mut pair = Pair::with(&cluster, Config::default(), confined).await;
+    let own = pair.client.listen(cluster.any_port(2)).await.unwrap();
+    let (_near, far) = pair.pipe().await;
+    assert_eq!((own.local_addr().port(), far.peer().addr().port()), (700, 701));
+    fails(pair.client.listen(cluster.any_port(2)).await, ErrorKind::AddressInUse, &["700 to 701"]);
+    let elsewhere = pair.client.connect("10.0.0.3:1").await;
+    fails(elsewhere, ErrorKind::Unreachable, &["700 to 701"]);
+}

@@ -1,6 +1,6 @@
 //! An endpoint's settings.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use tokio::runtime::Handle;
 
@@ -41,6 +41,7 @@ pub struct Config {
     congestion: Congestion,
     max_connections: usize,
     socket_buffer: u64,
+    ports: Option<RangeInclusive<u16>>,
     authorize: Option<Authorize>,
     pub(crate) network: Network,
 }
@@ -69,6 +70,7 @@ impl Default for Config {
             congestion: Congestion::default(),
             max_connections: 4096,
             socket_buffer: 4 << 20,
+            ports: None,
             authorize: None,
             network: Network::default(),
         }
@@ -161,6 +163,13 @@ impl Config {
     /// less, which [`Stats`](crate::Stats) shows.
     pub fn socket_buffer(mut self, bytes: u64) -> Self {
         self.socket_buffer = bytes;
+        self
+    }
+
+    /// Confines the endpoint to these UDP ports, for a firewall. Each connection that it makes takes
+    /// one, and so does listening on port 0. By default the system picks them.
+    pub fn ports(mut self, ports: RangeInclusive<u16>) -> Self {
+        self.ports = Some(ports);
         self
     }
 
@@ -269,12 +278,20 @@ impl Config {
         check((1..=MAX_LANES).contains(&self.lanes), "lanes must be 1 to 64", &self.lanes)?;
         check(io_threads <= 1024, "io_threads must be at most 1024", &io_threads)?;
         check(max_connections > 0, "max_connections must be at least 1", &max_connections)?;
+        if let Some(ports) = &self.ports {
+            check(
+                *ports.start() > 0 && !ports.is_empty(),
+                "ports must rise from 1 or more",
+                ports,
+            )?;
+        }
         let credit = self.memory_budget.saturating_add(RESERVE * max_pipes as u64);
         Ok(Settings {
             network: self.network.clone(),
             liveness,
             congestion: self.congestion,
             socket_buffer: self.socket_buffer.min(1 << 29) as usize,
+            ports: self.ports.clone(),
             max_connections,
             // Stripes that wait for their descriptor can hold all the credit, and must still
             // leave room for that descriptor and for granted messages.

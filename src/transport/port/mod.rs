@@ -8,6 +8,7 @@ mod routes;
 
 use std::{
     future::poll_fn,
+    io,
     net::SocketAddr,
     sync::{Arc, Mutex, Weak},
     task::Poll,
@@ -23,6 +24,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     datagram::Datagram,
     socket::Socket,
+    tuning::Settings,
     tuning::{PortKeys, Transport},
     udp,
 };
@@ -74,6 +76,25 @@ pub(crate) struct Arrival {
     pub(super) time: Instant,
 }
 
+/// Binds `addr`. Port 0 stands for any free port of those that `settings` allow.
+fn bind_socket(settings: &Settings, addr: SocketAddr) -> io::Result<Socket> {
+    let bind = |addr| settings.network.bind(addr, settings.socket_buffer);
+    let Some(ports) = settings.ports.as_ref().filter(|_| addr.port() == 0) else {
+        return bind(addr);
+    };
+    for port in ports.clone() {
+        let mut addr = addr;
+        addr.set_port(port);
+        match bind(addr) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            result => return result,
+        }
+    }
+    let (first, last) = (ports.start(), ports.end());
+    let text = format!("all of the allowed ports, {first} to {last}, are in use; allow more");
+    Err(io::Error::new(io::ErrorKind::AddrInUse, text))
+}
+
 impl Port {
     /// Binds `addr` to listen on. Clients hear nothing until it has an acceptor.
     pub(crate) fn bind(transport: &Arc<Transport>, addr: SocketAddr) -> Result<Arc<Self>> {
@@ -106,8 +127,7 @@ impl Port {
     ) -> Result<Arc<Self>> {
         let _runtime = transport.runtime.enter();
         let failed = |error| Error::io(doing(), error);
-        let settings = &transport.settings;
-        let socket = Arc::new(settings.network.bind(addr, settings.socket_buffer).map_err(failed)?);
+        let socket = Arc::new(bind_socket(&transport.settings, addr).map_err(failed)?);
         let local_addr = socket.local_addr().map_err(failed)?;
         let keys = transport.port_keys(local_addr);
         // The reader starts when this is dropped, since it cannot reach a port that is half built.
