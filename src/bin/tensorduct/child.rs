@@ -1,6 +1,6 @@
 //! A server that a benchmark starts for itself, on loopback with a throwaway key.
 
-use std::process::Stdio;
+use std::{ffi::OsString, process::Stdio, sync::OnceLock};
 
 use tensorduct::{Address, ClusterKey, Credentials, Error, ErrorKind, Result};
 use tokio::{
@@ -9,6 +9,9 @@ use tokio::{
 };
 
 use crate::common::Node;
+
+/// The program and first arguments that start this command, where it is not a program of its own.
+pub(crate) static LAUNCHER: OnceLock<Vec<OsString>> = OnceLock::new();
 
 /// This program, run again as a server. It ends when this is dropped or this process dies.
 pub(crate) struct LocalServer {
@@ -30,7 +33,12 @@ impl LocalServer {
         let (directory, key) = (tempfile::tempdir()?, ClusterKey::generate()?);
         let path = directory.path().join("cluster.key");
         key.save(&path)?;
-        let mut child = Command::new(std::env::current_exe()?)
+        let (program, first_arguments) = match LAUNCHER.get().and_then(|all| all.split_first()) {
+            Some((program, rest)) => (program.into(), rest),
+            None => (std::env::current_exe()?, &[][..]),
+        };
+        let mut child = Command::new(program)
+            .args(first_arguments)
             .args(command)
             .args(["--listen", "127.0.0.1:0", "--until-eof", "--key"])
             .arg(&path)

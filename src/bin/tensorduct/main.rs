@@ -1,4 +1,4 @@
-//! The `tensorduct` command.
+//! The `tensorduct` command. The Python package builds these same files as a library.
 
 mod bench;
 mod child;
@@ -13,7 +13,7 @@ mod log;
 mod ping;
 mod transfer;
 
-use std::process::ExitCode;
+use std::{ffi::OsString, process::ExitCode};
 
 use clap::{Parser, Subcommand, error::ErrorKind as Usage};
 use tensorduct::{Error, ErrorKind, Result};
@@ -29,7 +29,7 @@ const FLAGS: [(&str, &str); 5] = [
 
 /// Moves tensors between processes and datacenters over encrypted QUIC.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "tensorduct", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -65,21 +65,29 @@ enum Command {
     Group(group::Command),
 }
 
-fn main() -> ExitCode {
-    let result = match Cli::try_parse() {
+/// Runs the command that this process was started with.
+pub fn main() -> ExitCode {
+    if succeeds(std::env::args_os()) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Runs the command with `arguments` inside another program, and returns whether it succeeded.
+/// `launcher` is the program, and its first arguments, that would start the command again.
+pub fn run_embedded(launcher: Vec<OsString>, arguments: Vec<OsString>) -> bool {
+    let _ = child::LAUNCHER.set(launcher);
+    succeeds(std::iter::once("tensorduct".into()).chain(arguments))
+}
+
+fn succeeds(arguments: impl Iterator<Item = OsString>) -> bool {
+    let result = match Cli::try_parse_from(arguments) {
         Ok(cli) => run(cli),
         Err(help) if !help.use_stderr() => help.print().map_err(Error::from),
         Err(error) => Err(usage(&error)),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let line = error.without_secrets().to_string();
-            let line = FLAGS.iter().fold(line, |line, (api, flag)| line.replace(api, flag));
-            log::tell(format!("error: {line}"));
-            ExitCode::FAILURE
-        }
-    }
+    let Err(error) = result else { return true };
+    let line = error.without_secrets().to_string();
+    let line = FLAGS.iter().fold(line, |line, (api, flag)| line.replace(api, flag));
+    log::tell(format!("error: {line}"));
+    false
 }
 
 fn run(cli: Cli) -> Result<()> {

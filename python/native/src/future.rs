@@ -1,0 +1,229 @@
+//! A Rust future that Python threads poll.
+//!
+//! It runs only inside the calls of whoever waits for it. So a timeout, a Ctrl-C or a cancelled task
+//! just drops it, and the library's promises of cancel safety hold in Python as they are.
+
+use std::{
+    cell::Cell,
+    sync::{
+        Arc, Condvar, Mutex, PoisonError,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+    task::{Context, Poll, Wake, Waker},
+    time::{Duration, Instant},
+};
+
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
+use pyo3::{IntoPyObjectExt, exceptions::PySystemExit, prelude::*, sync::PyOnceLock};
+use tensorduct::{Error, ErrorKind};
+
+use crate::{
+    arguments::Seconds,
+    bell::Bell,
+    error::{Failure, closed},
+    handle::Handle,
+    lock,
+    mailbox::free_discarded,
+    network::Network,
+};
+
+/// How long a wait goes without looking for Ctrl-C.
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+/// The id of this process once it has begun to exit.
+static EXITING: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static RUNS_THE_EXIT: Cell<bool> = const { Cell::new(false) };
+}
+
+/// From now on, a wait on any other thread ends that thread quietly.
+#[pyfunction]
+pub fn begin_exit() {
+    RUNS_THE_EXIT.set(true);
+    EXITING.store(std::process::id(), SeqCst);
+}
+
+/// What a future may give.
+pub trait Output: for<'py> IntoPyObject<'py> + Send + 'static {}
+
+impl<T: for<'py> IntoPyObject<'py> + Send + 'static> Output for T {}
+
+/// A result that has yet to be made into a Python object.
+type Unconverted = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
+
+#[pyclass(frozen)]
+pub struct Future {
+    task: Handle<Task>,
+    value: PyOnceLock<PyResult<Py<PyAny>>>,
+}
+
+struct Task {
+    state: Mutex<State>,
+    signal: Arc<Signal>,
+}
+
+enum State {
+    Running(BoxFuture<'static, Result<Unconverted, Failure>>),
+    /// `None` once the result has been converted.
+    Succeeded(Option<Unconverted>),
+    Failed(Failure),
+}
+
+/// The future's waker. It wakes every thread that waits, and rings the bell if there is one.
+#[derive(Default)]
+struct Signal {
+    wakes: Mutex<Wakes>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Wakes {
+    count: u64,
+    bell: Option<(Bell, u64)>,
+}
+
+impl Future {
+    pub fn new<R: Output>(
+        network: &Network,
+        work: impl std::future::Future<Output = Result<R, Failure>> + Send + 'static,
+    ) -> Self {
+        let work = work.map_ok(|value| -> Unconverted { Box::new(|py| value.into_py_any(py)) });
+        let task = Task { state: Mutex::new(State::Running(work.boxed())), signal: Arc::default() };
+        Self { task: Handle::new(task, network.clone()), value: PyOnceLock::new() }
+    }
+
+    /// Polls it once, so that its work begins in the order of the calls.
+    pub fn started(self, py: Python<'_>) -> PyResult<Self> {
+        let (task, network) = self.task.get()?;
+        py.detach(|| task.poll(network));
+        Ok(self)
+    }
+}
+
+#[pymethods]
+impl Future {
+    /// Waits for up to `timeout`, and says whether it is done. If not, it goes on.
+    fn wait(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<bool> {
+        let deadline = timeout.map(|Seconds(timeout)| Instant::now() + timeout);
+        loop {
+            // A signal's handler may have forked.
+            let (task, network) = self.task.get()?;
+            let next_check = Instant::now() + SIGNAL_CHECK;
+            let until = deadline.map_or(next_check, |deadline| deadline.min(next_check));
+            let is_done = py.detach(|| task.poll_until(network, until));
+            free_discarded(py);
+            let exiting = EXITING.load(SeqCst);
+            if exiting != 0 && exiting == std::process::id() && !RUNS_THE_EXIT.get() {
+                return Err(PySystemExit::new_err(()));
+            }
+            if is_done {
+                return Ok(true);
+            }
+            py.check_signals()?;
+            if deadline == Some(until) {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Waits for up to `timeout`, and returns the result. If that takes longer, it goes on.
+    fn result(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
+        if !self.wait(py, timeout)? {
+            let Seconds(timeout) = timeout.expect("a wait without one ends only when it is done");
+            let text = format!("the wait reached its timeout of {timeout:?}");
+            return Err(Failure::from(Error::new(ErrorKind::TimedOut, text)).into());
+        }
+        let state = &self.task.value()?.state;
+        let failure = match &*lock(state) {
+            State::Failed(failure) => Some(failure.clone()),
+            _ => None,
+        };
+        if let Some(failure) = failure {
+            return Err(failure.into());
+        }
+        let value = self.value.get_or_init(py, || {
+            let unconverted = match &mut *lock(state) {
+                State::Succeeded(unconverted) => unconverted.take(),
+                _ => None,
+            };
+            unconverted.expect("a result is converted once")(py)
+        });
+        value.as_ref().map(|value| value.clone_ref(py)).map_err(|error| error.clone_ref(py))
+    }
+
+    /// As `result`, but if the wait ends early then so does the future.
+    fn run(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
+        self.result(py, timeout).inspect_err(|_| self.cancel(py))
+    }
+
+    /// Drops the work, unless it is done.
+    fn cancel(&self, py: Python<'_>) {
+        let Ok((task, network)) = self.task.get() else { return };
+        py.detach(|| {
+            let _entered = network.runtime().enter();
+            let mut state = lock(&task.state);
+            if matches!(*state, State::Running(_)) {
+                *state = State::Failed(closed("the operation was cancelled"));
+                task.signal.wake_by_ref();
+            }
+        });
+        free_discarded(py);
+    }
+
+    /// Has `bell` rung with `key` whenever this is worth polling again.
+    fn notify(&self, bell: &Bell, key: u64) -> PyResult<()> {
+        lock(&self.task.value()?.signal.wakes).bell = Some((bell.clone(), key));
+        Ok(())
+    }
+}
+
+impl Task {
+    /// Returns whether it is done.
+    fn poll(&self, network: &Network) -> bool {
+        let _entered = network.runtime().enter();
+        let mut state = lock(&self.state);
+        let State::Running(work) = &mut *state else { return true };
+        let waker = Waker::from(self.signal.clone());
+        *state = match work.poll_unpin(&mut Context::from_waker(&waker)) {
+            Poll::Pending => return false,
+            Poll::Ready(Ok(unconverted)) => State::Succeeded(Some(unconverted)),
+            Poll::Ready(Err(failure)) => State::Failed(failure),
+        };
+        // Others may be waiting for it too.
+        waker.wake();
+        true
+    }
+
+    fn poll_until(&self, network: &Network, until: Instant) -> bool {
+        loop {
+            let seen = lock(&self.signal.wakes).count;
+            if self.poll(network) {
+                return true;
+            }
+            let Some(left) = until.checked_duration_since(Instant::now()) else { return false };
+            let wakes = lock(&self.signal.wakes);
+            let waited =
+                self.signal.changed.wait_timeout_while(wakes, left, |wakes| wakes.count == seen);
+            if waited.unwrap_or_else(PoisonError::into_inner).1.timed_out() {
+                return false;
+            }
+        }
+    }
+}
+
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        let mut wakes = lock(&self.wakes);
+        wakes.count += 1;
+        if let Some((bell, key)) = &wakes.bell {
+            bell.ring(*key);
+        }
+        drop(wakes);
+        self.changed.notify_all();
+    }
+}

@@ -1,0 +1,143 @@
+//! The library's values, as Python objects hold them.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use tokio::sync::{
+    OwnedRwLockMappedWriteGuard, OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock,
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    error::{Failure, closed},
+    future::{Future, Output},
+    network::Network,
+};
+
+/// A value that belongs to a network, which it keeps going.
+///
+/// In a forked child it cannot be used, and is never dropped: its locks may be held for ever, and
+/// its sockets are still the parent's.
+pub struct Handle<T>(Option<(T, Network)>);
+
+impl<T> Handle<T> {
+    pub fn new(value: T, network: Network) -> Self {
+        Self(Some((value, network)))
+    }
+
+    pub fn get(&self) -> Result<(&T, &Network), Failure> {
+        match &self.0 {
+            Some((value, network)) if !network.is_inherited() => Ok((value, network)),
+            _ => Err(closed(
+                "this object belongs to the process that forked this one; make a new one here",
+            )),
+        }
+    }
+
+    pub fn value(&self) -> Result<&T, Failure> {
+        Ok(self.get()?.0)
+    }
+
+    pub fn network(&self) -> Result<Network, Failure> {
+        Ok(self.get()?.1.clone())
+    }
+
+    /// A future of `work` on a clone of the value.
+    pub fn run<F, R>(&self, work: impl FnOnce(T) -> F) -> PyResult<Future>
+    where
+        T: Clone,
+        F: std::future::Future<Output = Result<R, Failure>> + Send + 'static,
+        R: Output,
+    {
+        let (value, network) = self.get()?;
+        Ok(Future::new(network, work(value.clone())))
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        let Some((value, network)) = self.0.take() else { return };
+        if network.is_inherited() {
+            return std::mem::forget((value, network));
+        }
+        let _entered = network.runtime().enter();
+        drop(value);
+    }
+}
+
+/// A value that calls take turns at, until one takes it away to close it. That ends the others.
+pub struct Closable<T>(Arc<Inner<T>>);
+
+struct Inner<T> {
+    value: Arc<RwLock<Option<T>>>,
+    closing: CancellationToken,
+    /// What errors call it.
+    noun: &'static str,
+}
+
+pub type Shared<T> = OwnedRwLockReadGuard<Option<T>, T>;
+pub type Exclusive<T> = OwnedRwLockMappedWriteGuard<Option<T>, T>;
+
+impl<T> Closable<T> {
+    pub fn new(noun: &'static str, value: T) -> Self {
+        let value = Arc::new(RwLock::new(Some(value)));
+        Self(Arc::new(Inner { value, closing: CancellationToken::new(), noun }))
+    }
+
+    /// Does `work` beside other shared work.
+    pub async fn shared<F, R, E>(self, work: impl FnOnce(Shared<T>) -> F) -> Result<R, Failure>
+    where
+        F: std::future::Future<Output = Result<R, E>>,
+        Failure: From<E>,
+    {
+        let work = async {
+            let guard = self.0.value.clone().read_owned().await;
+            let value = OwnedRwLockReadGuard::try_map(guard, Option::as_ref);
+            Ok(work(value.map_err(|_| self.error())?).await?)
+        };
+        self.unless_closed(work).await
+    }
+
+    /// Does `work` alone.
+    pub async fn alone<F, R, E>(self, work: impl FnOnce(Exclusive<T>) -> F) -> Result<R, Failure>
+    where
+        F: std::future::Future<Output = Result<R, E>>,
+        Failure: From<E>,
+    {
+        let work = async {
+            let guard = self.0.value.clone().write_owned().await;
+            let value = OwnedRwLockWriteGuard::try_map(guard, Option::as_mut);
+            Ok(work(value.map_err(|_| self.error())?).await?)
+        };
+        self.unless_closed(work).await
+    }
+
+    /// Ends the calls that wait, and gives the value to the first caller.
+    pub async fn take(&self) -> Option<T> {
+        self.0.closing.cancel();
+        self.0.value.write().await.take()
+    }
+
+    /// Ends the calls that wait, and drops the value.
+    pub async fn discard(self) -> Result<(), Failure> {
+        drop(self.take().await);
+        Ok(())
+    }
+
+    async fn unless_closed<R>(
+        &self,
+        work: impl std::future::Future<Output = Result<R, Failure>>,
+    ) -> Result<R, Failure> {
+        self.0.closing.run_until_cancelled(work).await.unwrap_or_else(|| Err(self.error()))
+    }
+
+    fn error(&self) -> Failure {
+        closed(format!("this {} is closed", self.0.noun))
+    }
+}
+
+impl<T> Clone for Closable<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}

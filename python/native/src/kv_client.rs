@@ -1,0 +1,215 @@
+//! The KV store's client and its tables.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use pyo3::prelude::*;
+use tensorduct::kv::{self, SnapshotVersion};
+
+use crate::{
+    arguments::{Seconds, encoding},
+    cluster::Target,
+    endpoint::Endpoint,
+    error::OrRaise,
+    future::Future,
+    handle::Handle,
+    kv_spec::{RuleFields, TableSpec, rule_fields},
+    network::Network,
+    shared_tensor::SharedTensor,
+    tensor::{self, Received, dtype_name},
+};
+
+#[pyclass(frozen, weakref)]
+pub struct KvClient(Handle<kv::Client>);
+
+#[pymethods]
+impl KvClient {
+    #[staticmethod]
+    fn connect(
+        endpoint: &Endpoint,
+        servers: Vec<Target>,
+        rank: Option<u32>,
+        timeout: Option<Seconds>,
+    ) -> PyResult<Future> {
+        let servers = Target::addresses(servers)?;
+        let network = endpoint.0.network()?;
+        endpoint.0.run(|endpoint| async move {
+            let mut client = match rank {
+                Some(rank) => kv::Client::connect(&endpoint, rank, servers).await?,
+                None => kv::Client::connect_unranked(&endpoint, servers).await?,
+            };
+            if let Some(Seconds(timeout)) = timeout {
+                client = client.with_timeout(timeout);
+            }
+            Ok(Self(Handle::new(client, network)))
+        })
+    }
+
+    fn create(&self, spec: &TableSpec) -> PyResult<Future> {
+        let spec = spec.0.clone();
+        let network = self.0.network()?;
+        self.0.run(|client| async move { Ok(Table::new(client.create(spec).await?, &network)) })
+    }
+
+    fn table(&self, name: String) -> PyResult<Future> {
+        let network = self.0.network()?;
+        self.0.run(|client| async move { Ok(Table::new(client.table(&name).await?, &network)) })
+    }
+
+    fn tables(&self) -> PyResult<Future> {
+        let network = self.0.network()?;
+        self.0.run(|client| async move { Ok(Table::all(client.tables().await?, &network)) })
+    }
+
+    fn delete(&self, name: String) -> PyResult<Future> {
+        self.0.run(|client| async move { Ok(client.delete(&name).await?) })
+    }
+
+    fn flush(&self) -> PyResult<Future> {
+        self.0.run(|client| async move { Ok(client.flush().await?) })
+    }
+
+    fn barrier(&self, ranks: Option<Vec<u32>>, timeout: Seconds) -> PyResult<Future> {
+        self.0.run(|client| async move {
+            match ranks {
+                Some(ranks) => Ok(client.barrier_among(ranks, timeout.0).await?),
+                None => Ok(client.barrier_within(timeout.0).await?),
+            }
+        })
+    }
+
+    fn save(&self, name: String) -> PyResult<Future> {
+        self.0.run(|client| async move { Ok(client.save_with_report(&name).await?.version()) })
+    }
+
+    fn restore(&self, name: String, version: Option<u64>) -> PyResult<Future> {
+        let network = self.0.network()?;
+        self.0.run(|client| async move {
+            let tables = match version {
+                Some(version) => client.restore_version(&name, version).await?,
+                None => client.restore(&name).await?,
+            };
+            Ok(Table::all(tables, &network))
+        })
+    }
+
+    fn snapshots(&self) -> PyResult<Future> {
+        self.0.run(|client| async move {
+            Ok(client.snapshots().await?.iter().map(Snapshot::from).collect::<Vec<_>>())
+        })
+    }
+
+    fn delete_snapshot(&self, name: String, version: u64) -> PyResult<Future> {
+        self.0.run(|client| async move { Ok(client.delete_snapshot(&name, version).await?) })
+    }
+
+    fn shutdown_servers(&self) -> PyResult<Future> {
+        self.0.run(|client| async move { Ok(client.shutdown_servers().await?) })
+    }
+
+    fn close(&self) -> PyResult<Future> {
+        self.0.run(|client| async move { Ok(client.close().await?) })
+    }
+}
+
+/// It becomes a `dict`.
+#[derive(IntoPyObject)]
+struct Snapshot {
+    name: String,
+    version: u64,
+    is_newest: bool,
+    tables: Vec<String>,
+    saved_at: Option<f64>,
+    problem: Option<String>,
+}
+
+impl From<&SnapshotVersion> for Snapshot {
+    fn from(snapshot: &SnapshotVersion) -> Self {
+        let age = snapshot.saved_at().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        Self {
+            name: snapshot.name().to_owned(),
+            version: snapshot.version(),
+            is_newest: snapshot.is_newest(),
+            tables: snapshot.tables().to_vec(),
+            saved_at: age.as_ref().map(Duration::as_secs_f64),
+            problem: snapshot.problem().map(ToString::to_string),
+        }
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Table {
+    table: Handle<kv::Table>,
+    #[pyo3(get)]
+    name: String,
+    #[pyo3(get)]
+    dtype: &'static str,
+    #[pyo3(get)]
+    shape: Vec<usize>,
+    #[pyo3(get)]
+    rule: RuleFields,
+    /// Each server's id, its first row, and the row after its last.
+    #[pyo3(get)]
+    shards: Vec<(u32, usize, usize)>,
+}
+
+impl Table {
+    fn new(table: kv::Table, network: &Network) -> Self {
+        Self {
+            name: table.name().to_owned(),
+            dtype: dtype_name(table.dtype()),
+            shape: table.shape().to_vec(),
+            rule: rule_fields(table.rule()),
+            shards: table.shards().map(|(id, rows)| (id, rows.start, rows.end)).collect(),
+            table: Handle::new(table, network.clone()),
+        }
+    }
+
+    fn all(tables: Vec<kv::Table>, network: &Network) -> Vec<Self> {
+        tables.into_iter().map(|table| Self::new(table, network)).collect()
+    }
+}
+
+#[pymethods]
+impl Table {
+    /// Its result is a future of the servers' answer.
+    fn push(
+        &self,
+        ids: &Bound<'_, PyAny>,
+        rows: &Bound<'_, PyAny>,
+        encoding_name: Option<&str>,
+    ) -> PyResult<Future> {
+        let (table, network) = self.table.get()?;
+        let table = table.clone().with_push_encoding(encoding(encoding_name)?).or_raise()?;
+        let ids = tensor::ids(ids, "ids")?;
+        let rows = tensor::input(rows, &"rows")?;
+        let for_ack = network.clone();
+        Ok(Future::new(network, async move {
+            let ack = table.push(&ids, &rows).await?;
+            Ok(Future::new(&for_ack, async { Ok(ack.await?) }))
+        }))
+    }
+
+    fn pull(
+        &self,
+        ids: Option<&Bound<'_, PyAny>>,
+        encoding_name: Option<&str>,
+    ) -> PyResult<Future> {
+        let (table, network) = self.table.get()?;
+        let table = table.clone().with_pull_encoding(encoding(encoding_name)?).or_raise()?;
+        let ids = ids.map(|ids| tensor::ids(ids, "ids")).transpose()?;
+        Ok(Future::new(network, async move {
+            match ids {
+                Some(ids) => Ok(Received(table.pull(&ids).await?)),
+                None => Ok(Received(table.pull_all().await?)),
+            }
+        }))
+    }
+
+    fn non_finite_pushes(&self) -> PyResult<Future> {
+        self.table.run(|table| async move { Ok(table.non_finite_pushes().await?) })
+    }
+
+    fn attach(&self, server: u32) -> PyResult<Future> {
+        self.table.run(|table| async move { Ok(SharedTensor(table.attach(server).await?)) })
+    }
+}

@@ -1,0 +1,79 @@
+//! The native half of the Python package, `tensorduct._native`. Its stubs are in `_native.pyi`.
+//!
+//! One rule shapes it: no network thread ever takes the GIL. So Python may hold the GIL for as long
+//! as it likes, and may exit at any time.
+//!
+//! - Whatever waits is returned as a [`future::Future`], which a Python thread polls.
+//! - Whatever needs the GIL on a network thread goes into the [`mailbox`].
+
+mod arguments;
+mod bell;
+mod cluster;
+mod endpoint;
+mod error;
+mod future;
+mod graph;
+mod graph_queue;
+mod graph_store;
+mod group;
+mod handle;
+mod kv_client;
+mod kv_server;
+mod kv_spec;
+mod log;
+mod mailbox;
+mod message;
+mod network;
+mod pipe;
+mod queue;
+mod rpc;
+mod shared_tensor;
+mod tensor;
+
+use std::{
+    ffi::OsString,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    use super::{
+        bell::Bell,
+        cluster::{generate_key, load_hosts, rank_from_env},
+        endpoint::{Endpoint, Listener},
+        future::{Future, begin_exit},
+        graph::{Graph, Sampler, Subgraph},
+        graph_queue::{SubgraphReceiver, SubgraphSender},
+        graph_store::{Store, StoreServer},
+        group::{Feedback, Group},
+        kv_client::{KvClient, Table},
+        kv_server::KvServer,
+        kv_spec::TableSpec,
+        log::{set_log_level, take_log},
+        mailbox::{forget_parent, free_discarded, running_networks},
+        pipe::Pipe,
+        queue::{QueueReceiver, QueueSender},
+        rpc::{Call, RpcClient, RpcServer, Stream},
+        run_command,
+        shared_tensor::SharedTensor,
+        tensor::Tensor,
+    };
+}
+
+/// Runs the `tensorduct` command, and returns whether it succeeded.
+#[pyfunction]
+fn run_command(py: Python<'_>, launcher: Vec<OsString>, arguments: Vec<OsString>) -> bool {
+    py.detach(|| tensorduct_command::run_embedded(launcher, arguments))
+}
+
+/// Locks `mutex`, whether or not a panic has poisoned it. No Python code may run while it is held.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,154 @@
+//! Python's tensors as arguments. `name` is what an error calls the argument.
+
+use std::fmt::Display;
+
+use pyo3::{
+    exceptions::{PyException, PyTypeError},
+    intern,
+    prelude::*,
+    types::IntoPyDict,
+};
+use tensorduct::{DType, Result, Tensor, TensorMut};
+
+use super::{
+    borrowed::{Borrowed, Writable, is_host},
+    dtype::dtype_name,
+};
+use crate::{
+    error::{OrRaise, invalid},
+    mailbox::free_discarded,
+};
+
+/// A tensor to read. It shares the object's memory if that is contiguous.
+pub fn input(object: &Bound<'_, PyAny>, name: &dyn Display) -> PyResult<Tensor> {
+    let borrowed = borrow(object, name)?;
+    let spec = borrowed.spec().clone();
+    match borrowed.into_contiguous() {
+        Ok(memory) => Tensor::from_owner(spec.dtype(), spec.shape(), memory).or_raise(),
+        Err(strided) => object.py().detach(|| strided.copy()).map(Tensor::from).or_raise(),
+    }
+}
+
+/// A copy of ids that are in a tensor of one dimension, or in any sequence of integers.
+pub fn ids(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<i64>> {
+    let py = object.py();
+    if !object.hasattr(intern!(py, "__dlpack__"))? {
+        return object.extract().map_err(|error| explain(py, &name, error));
+    }
+    let tensor = input(object, &name)?;
+    let ids = match (tensor.dtype(), tensor.shape()) {
+        (DType::I64, [_]) => tensor.as_slice::<i64>().or_raise()?.to_vec(),
+        (DType::I32, [_]) => {
+            tensor.as_slice::<i32>().or_raise()?.iter().map(|&id| id.into()).collect()
+        }
+        (dtype, shape) => {
+            let found = format!("{} of shape {shape:?}", dtype_name(dtype));
+            return Err(refuse(
+                &name,
+                format!("it is {found}, not int64 or int32 of one dimension"),
+            ));
+        }
+    };
+    drop(tensor);
+    free_discarded(py);
+    Ok(ids)
+}
+
+/// Tensors that are written in place.
+pub struct Outputs {
+    pub tensors: Vec<TensorMut>,
+    /// Those that are not contiguous, by their place in `tensors`, which has a copy of each.
+    strided: Vec<(usize, Writable)>,
+}
+
+impl Outputs {
+    pub fn new(objects: &[(String, Bound<'_, PyAny>)]) -> PyResult<Self> {
+        let mut outputs = Self { tensors: Vec::new(), strided: Vec::new() };
+        let mut ranges = Vec::new();
+        for (place, (name, object)) in objects.iter().enumerate() {
+            let writable =
+                borrow(object, name)?.into_writable().map_err(|why| refuse(name, why))?;
+            let spec = writable.spec().clone();
+            let tensor = match writable.into_contiguous() {
+                Ok(memory) => {
+                    ranges.push((memory.addresses(), name));
+                    TensorMut::from_owner(spec.dtype(), spec.shape(), memory)
+                }
+                Err(strided) => {
+                    let copy = object.py().detach(|| strided.copy());
+                    outputs.strided.push((place, strided));
+                    copy
+                }
+            };
+            outputs.tensors.push(tensor.or_raise()?);
+        }
+        ranges.retain(|(range, _)| !range.is_empty());
+        ranges.sort_by_key(|(range, _)| range.start);
+        match ranges.windows(2).find(|pair| pair[1].0.start < pair[0].0.end) {
+            Some(pair) => Err(refuse(pair[1].1, format!("it shares memory with {}", pair[0].1))),
+            None => Ok(outputs),
+        }
+    }
+
+    /// For a use in which nothing could be copied back.
+    pub fn contiguous(objects: &[(String, Bound<'_, PyAny>)]) -> PyResult<Vec<TensorMut>> {
+        let outputs = Self::new(objects)?;
+        match outputs.strided.first() {
+            Some(&(place, _)) => Err(refuse(&objects[place].0, "it is not contiguous")),
+            None => Ok(outputs.tensors),
+        }
+    }
+
+    /// Copies what was written into the tensors that are not contiguous.
+    pub fn finish(mut self) -> Result<()> {
+        let mut strided = self.strided.iter_mut();
+        strided.try_for_each(|(place, tensor)| tensor.fill_from(&mut self.tensors[*place]))
+    }
+}
+
+fn borrow(object: &Bound<'_, PyAny>, name: &dyn Display) -> PyResult<Borrowed> {
+    let py = object.py();
+    if !object.hasattr(intern!(py, "__dlpack__"))? {
+        let kind = object.get_type().name()?;
+        return Err(refuse(name, format!("it is of type {kind}, and not a tensor with DLPack")));
+    }
+    let managed = capsule(object)
+        .and_then(|capsule| dlpark::python::from_dlpack(capsule.as_borrowed(), None, None))
+        .map_err(|error| explain(py, name, error))?;
+    Borrowed::new(managed).map_err(|why| refuse(name, why))
+}
+
+fn capsule<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let py = object.py();
+    let (device_type, _): (u32, i64) =
+        object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
+    if !is_host(device_type) {
+        let device = match object.getattr_opt("device")? {
+            Some(device) => device.to_string(),
+            None => format!("of DLPack type {device_type}"),
+        };
+        return Err(invalid(format!("it is on the device {device}; move it to the CPU")).into());
+    }
+    // PyTorch does not export a parameter, but only a detached view of the same memory.
+    let object = match object.getattr_opt(intern!(py, "requires_grad"))? {
+        Some(flag) if flag.is_truthy()? => object.call_method0(intern!(py, "detach"))?,
+        _ => object.clone(),
+    };
+    let keywords = [(intern!(py, "max_version"), (1, 1))].into_py_dict(py)?;
+    match object.call_method(intern!(py, "__dlpack__"), (), Some(&keywords)) {
+        // The protocol has a library that predates this keyword asked again without it.
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            object.call_method0(intern!(py, "__dlpack__"))
+        }
+        result => result,
+    }
+}
+
+fn refuse(name: &dyn Display, why: impl Display) -> PyErr {
+    invalid(format!("cannot use {name}: {why}")).into()
+}
+
+/// Names the argument in an ordinary exception, and lets a Ctrl-C through.
+fn explain(py: Python<'_>, name: &dyn Display, error: PyErr) -> PyErr {
+    if error.is_instance_of::<PyException>(py) { refuse(name, error.value(py)) } else { error }
+}

@@ -1,0 +1,10 @@
+//! Tensors, to and from Python by DLPack.
+
+mod borrowed;
+mod dtype;
+mod export;
+mod import;
+
+pub use dtype::{PythonDType, dtype_name};
+pub use export::{Received, Tensor, copy_of_ids};
+pub use import::{Outputs, ids, input};

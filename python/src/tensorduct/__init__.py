@@ -1,0 +1,86 @@
+"""Moves tensors between processes and datacenters over encrypted QUIC.
+
+An `Endpoint` holds the credentials. Pipes, groups, `rpc`, `queue`, `kv` and `graph` all start from
+one. Their calls block, and `tensorduct.aio` has pipes and RPC for asyncio. `tensorduct.torch` holds
+all that knows PyTorch.
+"""
+
+from . import graph, kv, queue, rpc
+from ._cluster import Address, Hosts, Peer, Rank, generate_key
+from ._endpoint import Endpoint, Listener
+from ._errors import (
+    Aborted,
+    AddressInUse,
+    AddressNotLocal,
+    AlreadyExists,
+    Authentication,
+    Closed,
+    Error,
+    Evicted,
+    InvalidInput,
+    Io,
+    NotFound,
+    OutOfMemory,
+    Overloaded,
+    PeerLost,
+    PermissionDenied,
+    Protocol,
+    Refused,
+    TimedOut,
+    TooLarge,
+    Unreachable,
+)
+from ._group import Group, Operation, Outcome
+from ._message import Descriptor, Message, Sent, TensorLike, TensorSpec
+from ._native import Feedback, SharedTensor, Tensor
+from ._native import __version__ as __version__
+from ._pipe import Pipe
+from ._stats import Ping, Stats
+
+__all__ = [
+    "Aborted",
+    "Address",
+    "AddressInUse",
+    "AddressNotLocal",
+    "AlreadyExists",
+    "Authentication",
+    "Closed",
+    "Descriptor",
+    "Endpoint",
+    "Error",
+    "Evicted",
+    "Feedback",
+    "Group",
+    "Hosts",
+    "InvalidInput",
+    "Io",
+    "Listener",
+    "Message",
+    "NotFound",
+    "Operation",
+    "OutOfMemory",
+    "Outcome",
+    "Overloaded",
+    "Peer",
+    "PeerLost",
+    "PermissionDenied",
+    "Ping",
+    "Pipe",
+    "Protocol",
+    "Rank",
+    "Refused",
+    "Sent",
+    "SharedTensor",
+    "Stats",
+    "Tensor",
+    "TensorLike",
+    "TensorSpec",
+    "TimedOut",
+    "TooLarge",
+    "Unreachable",
+    "generate_key",
+    "graph",
+    "kv",
+    "queue",
+    "rpc",
+]

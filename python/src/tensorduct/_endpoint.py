@@ -1,0 +1,145 @@
+"""Endpoints and listeners, with calls that block."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from . import _exit, _housekeeping, _native
+from ._closing import Closing
+from ._cluster import AddressLike, FilePath, Peer, local, target
+from ._errors import InvalidInput, NotFound
+from ._pipe import Pipe
+from ._stats import Ping, Stats
+
+KEY_VARIABLE = "TENSORDUCT_KEY_FILE"
+
+
+class BaseEndpoint:
+    """What `Endpoint` and `aio.Endpoint` share. Either serves wherever an endpoint is asked for."""
+
+    def __init__(
+        self,
+        key_file: FilePath | None = None,
+        *,
+        cert_file: FilePath | None = None,
+        cert_key_file: FilePath | None = None,
+        ca_file: FilePath | None = None,
+        allow: Sequence[str] | None = None,
+        liveness: float = 20.0,
+        connect_timeout: float = 30.0,
+        idle_timeout: float = 60.0,
+        shutdown_grace: float = 5.0,
+        ports: tuple[int, int] | None = None,
+        lanes: int = 1,
+        threads: int = 1,
+        congestion: Literal["model", "cubic"] = "model",
+        memory_budget: int | None = None,
+        endpoint_memory_budget: int | None = None,
+        queue_bytes: int | None = None,
+        max_pipes: int | None = None,
+        max_connections: int | None = None,
+        socket_buffer: int | None = None,
+        max_message_bytes: int | None = None,
+        max_tensors: int | None = None,
+        max_metadata_bytes: int | None = None,
+    ) -> None:
+        """Reads the credentials, and starts the network's `threads`.
+
+        The credentials are the cluster key in `key_file`, which defaults to $TENSORDUCT_KEY_FILE,
+        or else three PEM files: a certificate, its private key, and the authorities to trust.
+        `allow` lists the only peers to accept, by a name in their certificate or by their key's
+        fingerprint. `liveness` is how many seconds a peer may be silent. `ports` is the first and
+        the last UDP port to use. docs/pipes.md describes the other settings.
+        """
+        if congestion not in ("model", "cubic"):
+            raise InvalidInput(f'congestion must be "model" or "cubic", not {congestion!r}')
+        settings: dict[str, Any] = {
+            "allow": allow,
+            "liveness": liveness,
+            "connect_timeout": connect_timeout,
+            "idle_timeout": idle_timeout,
+            "shutdown_grace": shutdown_grace,
+            "ports": ports,
+            "lanes": lanes,
+            "memory_budget": memory_budget,
+            "endpoint_memory_budget": endpoint_memory_budget,
+            "queue_bytes": queue_bytes,
+            "max_pipes": max_pipes,
+            "max_connections": max_connections,
+            "socket_buffer": socket_buffer,
+            "max_message_bytes": max_message_bytes,
+            "max_tensors": max_tensors,
+            "max_metadata_bytes": max_metadata_bytes,
+        }
+        files = _credential_files(key_file, cert_file, cert_key_file, ca_file)
+        self._native = _native.Endpoint(files, threads, congestion == "cubic", settings)
+        _housekeeping.start()
+        _exit.note_endpoint(self._native, _native.Endpoint.close)
+
+
+class Endpoint(BaseEndpoint, Closing):
+    """One process's presence on the network. It can connect, listen, or both.
+
+    The network runs on threads of its own, which end once the endpoint and all that was made from
+    it are dropped. All pipes to one address share a connection.
+    """
+
+    def connect(
+        self, address: AddressLike, *, service: str = "", timeout: float | None = None
+    ) -> Pipe:
+        """Opens a pipe. The server may start later, within the endpoint's `connect_timeout`."""
+        return Pipe(self._native.connect(target(address), service).run(timeout))
+
+    def listen(self, address: AddressLike, *, service: str = "") -> "Listener":
+        """Listens on a UDP address, which several services may share. Port 0 picks a free port."""
+        return Listener(self._native.listen(local(address), service).run(None))
+
+    def ping(self, address: AddressLike, *, timeout: float | None = None) -> Ping:
+        """Connects to `address` and times one round trip."""
+        return ping(self._native.ping(target(address)).run(timeout))
+
+    def close(self) -> None:
+        """Gives queued messages `shutdown_grace` to leave, and ends all that uses the endpoint."""
+        self._native.close().run(None)
+
+
+class Listener(Closing):
+    """Accepts the pipes that are opened to one service."""
+
+    def __init__(self, native: _native.Listener) -> None:
+        self._native = native
+
+    @property
+    def address(self) -> str:
+        """The address that it listens on."""
+        return self._native.address
+
+    def accept(self, timeout: float | None = None) -> Pipe:
+        """Waits for the next pipe."""
+        return Pipe(self._native.accept().run(timeout))
+
+    def close(self) -> None:
+        """Stops listening. Pipes that were accepted go on."""
+        self._native.close().run(None)
+
+
+def ping(fields: "tuple[float, _native.PeerFields, dict[str, Any]]") -> Ping:
+    """The answer to a ping as the native module gives it."""
+    seconds, peer, stats = fields
+    return Ping(seconds, Peer(*peer), Stats(**stats))
+
+
+def _credential_files(
+    key: FilePath | None, cert: FilePath | None, cert_key: FilePath | None, ca: FilePath | None
+) -> FilePath | tuple[FilePath, FilePath, FilePath]:
+    if key is None and cert and cert_key and ca:
+        return cert, cert_key, ca
+    if cert or cert_key or ca:
+        raise InvalidInput("pass either key_file, or all of cert_file, cert_key_file and ca_file")
+    key = key or os.environ.get(KEY_VARIABLE)
+    if not key:
+        raise NotFound(
+            f"there is no cluster key: set {KEY_VARIABLE} to its file, or pass key_file; "
+            "`tensorduct keygen FILE` makes one"
+        )
+    return key

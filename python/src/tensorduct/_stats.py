@@ -1,0 +1,31 @@
+"""What is known of a connection."""
+
+from dataclasses import dataclass
+
+from ._cluster import Peer
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A pipe's counts of messages, and the state of its connection. Times are in seconds."""
+
+    messages_delivered: int
+    messages_received: int
+    bytes_sent: int
+    bytes_received: int
+    packets_sent: int
+    packets_lost: int
+    round_trip: float
+    min_round_trip: float
+    congestion_window: int
+    mtu: int
+    lanes: int
+
+
+@dataclass(frozen=True)
+class Ping:
+    """The answer to `Endpoint.ping`."""
+
+    round_trip: float
+    peer: Peer
+    stats: Stats

@@ -1,0 +1,18 @@
+"""Graphs, sampling, subgraph queues, and the store that shares a graph between processes."""
+
+from ._graph import Block, Graph, Sampler, Subgraph
+from ._queue import EndOfEpoch, Receiver, Sample, Sender
+from ._store import Store, StoreServer
+
+__all__ = [
+    "Block",
+    "EndOfEpoch",
+    "Graph",
+    "Receiver",
+    "Sample",
+    "Sampler",
+    "Sender",
+    "Store",
+    "StoreServer",
+    "Subgraph",
+]

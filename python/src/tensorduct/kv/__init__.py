@@ -1,0 +1,20 @@
+"""The sharded KV store: tables of rows on servers, which trainers push to and pull from."""
+
+from ._client import Ack, Client, Snapshot, Table
+from ._server import Server
+from ._spec import Adagrad, Adam, Function, Normal, Sgd, TableSpec, Uniform
+
+__all__ = [
+    "Ack",
+    "Adagrad",
+    "Adam",
+    "Client",
+    "Function",
+    "Normal",
+    "Server",
+    "Sgd",
+    "Snapshot",
+    "Table",
+    "TableSpec",
+    "Uniform",
+]

@@ -1,0 +1,169 @@
+"""Remote calls, with calls that block. `tensorduct.aio.rpc` has the same for asyncio.
+
+A request or a reply is None, a bool, an int, a float, a str, bytes or a tensor, or a list, tuple,
+dict or dataclass of those. It travels as MessagePack, with the tensors beside it. A tuple arrives
+as a list, and a dataclass as a dict.
+"""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from . import _native, _rpc_common, _threads
+from ._closing import Closing
+from ._cluster import AddressLike
+from ._endpoint import BaseEndpoint
+from ._errors import InvalidInput
+from ._rpc_common import ApplicationError, BaseClient, Context, Handler, context, unwrap
+
+__all__ = ["ApplicationError", "Client", "Context", "Server", "Stream", "context", "serve"]
+
+
+class Client(BaseClient):
+    """Calls the methods of one server, in Python or in Rust, from any number of threads."""
+
+    def call(
+        self,
+        method: str,
+        request: Any = None,
+        *,
+        timeout: float | None = None,
+        idempotent: bool = False,
+    ) -> Any:
+        """Calls `method` and returns its reply. Leave the request's tensors alone until then.
+
+        An `idempotent` call, for which twice is as good as once, is sent again if the connection
+        breaks. An error's `may_have_run` says whether the handler may have started.
+        """
+        future = self._method(method, timeout).call(request, idempotent)
+        return unwrap(future.run(None), self._address)
+
+    def notify(self, method: str, request: Any = None, *, timeout: float | None = None) -> None:
+        """Makes a one-way call, and returns once the handler has started."""
+        self._method(method, timeout, inherits=False).notify(request).run(None)
+
+    def stream(self, method: str, request: Any = None, *, timeout: float | None = None) -> "Stream":
+        """Starts a streaming call. It has no deadline, unless `timeout` sets one for all of it."""
+        future = self._method(method, timeout).stream(request, timeout is not None)
+        return Stream(future.run(None), self._address)
+
+
+class Stream(Closing):
+    """The caller's end of a streaming call. Iterating gives each output until the handler ends."""
+
+    def __init__(self, native: _native.Stream, address: str) -> None:
+        self._native = native
+        self._address = address
+
+    def send(self, value: Any, *, timeout: float | None = None) -> None:
+        """Queues an input. Leave its tensors alone until the handler is known to have them."""
+        self._native.send(value).run(timeout)
+
+    def finish(self) -> None:
+        """Tells the handler that no more inputs follow."""
+        self._native.finish().run(None)
+
+    def close(self) -> None:
+        """Cancels the call, unless it has ended."""
+        self._native.close().run(None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        result = self._native.recv().run(None)
+        if result is None:
+            raise StopIteration
+        return unwrap(result, self._address)
+
+
+class Server(Closing):
+    """Runs handlers on threads of its own until it, or its endpoint, is closed."""
+
+    def __init__(
+        self, native: _native.RpcServer, methods: Mapping[str, Handler], workers: int
+    ) -> None:
+        self._native = native
+        self._methods = [
+            (name, handler, _rpc_common.is_streaming(handler)) for name, handler in methods.items()
+        ]
+        self._lock = threading.Lock()
+        self._idle = 1
+        self._unstarted = workers - 1
+        _rpc_common.close_at_exit(native)
+        _threads.start("handler", self._work)
+
+    @property
+    def address(self) -> str:
+        """The address that clients call."""
+        return self._native.address
+
+    def wait(self) -> None:
+        """Waits until the server has stopped."""
+        self._native.stopped().run(None)
+
+    def close(self, grace: float | None = None) -> None:
+        """Turns new calls away, and gives the rest `grace`, or the endpoint's `shutdown_grace`."""
+        self._native.close(grace).run(None)
+
+    def _abandon(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            self.close(0)
+
+    def _work(self) -> None:
+        while (call := self._native.next_call().run(None)) is not None:
+            with self._lock:
+                needs_another = self._idle == 1 and self._unstarted > 0
+                if needs_another:
+                    self._unstarted -= 1
+                else:
+                    self._idle -= 1
+            if needs_another:
+                _threads.start("handler", self._work)
+            # A handler that calls `sys.exit` must not take its thread with it.
+            with contextlib.suppress(BaseException):
+                self._handle(call)
+            del call
+            with self._lock:
+                self._idle += 1
+
+    def _handle(self, call: _native.Call) -> None:
+        name, handler, streams = self._methods[call.method]
+        with _rpc_common.handling(call, name):
+            if not streams:
+                return call.answer(True, handler(call.take_request()))
+            with contextlib.closing(handler(call.take_request(), _inputs(call))) as outputs:
+                for output in outputs:
+                    call.send(output).run(None)
+            call.answer(True, None)
+
+
+def serve(
+    endpoint: BaseEndpoint,
+    address: AddressLike,
+    methods: Mapping[str, Handler],
+    *,
+    service: str | None = None,
+    workers: int = 16,
+    max_calls: int | None = None,
+    max_bytes: int | None = None,
+) -> Server:
+    """Serves `methods` by name, on up to `workers` threads. Further calls wait their turn.
+
+    A handler takes the request and returns the reply, whose tensors it must then leave alone. A
+    generator serves a stream: it takes the request and an iterator of inputs, and yields outputs.
+    A handler is never interrupted, so a long one should look at `context().is_cancelled`.
+    """
+    for name, handler in methods.items():
+        if inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler):
+            raise InvalidInput(f"the handler of {name!r} is async; use tensorduct.aio.rpc.serve")
+    limits = {"max_calls": max_calls, "max_bytes": max_bytes}
+    future = _rpc_common.start_server(endpoint, address, methods, service, workers, limits)
+    return Server(future.run(None), methods, workers)
+
+
+def _inputs(call: _native.Call) -> Iterator[Any]:
+    while (item := call.recv().run(None)) is not None:
+        yield item[0]

@@ -1,0 +1,10 @@
+"""tensorduct for PyTorch. Importing it registers the "tensorduct" backend of torch.distributed."""
+
+from ._backend import register
+from ._diloco import DiLoCo
+from ._embedding import Embedding
+from ._hook import Int8State, int8_hook
+
+__all__ = ["DiLoCo", "Embedding", "Int8State", "int8_hook"]
+
+register()

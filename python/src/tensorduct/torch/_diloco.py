@@ -1,0 +1,197 @@
+"""DiLoCo (arXiv 2311.08105) in an elastic group."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from .. import Endpoint, Evicted, Feedback, Group, InvalidInput, PeerLost
+from .._closing import Closing
+from .._cluster import Addresses, AddressLike
+from .._endpoint import BaseEndpoint
+from .._threads import logger
+
+
+class DiLoCo(Closing):
+    """Trains one model at several sites, which talk only once in many steps.
+
+    Each site runs its own loop with its own data. After every `inner_steps` steps of `optimizer`,
+    the sites average how far their weights have moved, and all take the same *outer step* of SGD
+    with Nesterov momentum. Sites may die, leave and join at any time.
+
+        with DiLoCo(model, optimizer, meet=["a:30050", "b:30050"], size=4) as diloco:
+            while diloco.step < steps:
+                model(next(batches)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        meet: Addresses,
+        size: int,
+        listen: AddressLike = "0.0.0.0:30050",
+        inner_steps: int = 500,
+        outer_lr: float = 0.7,
+        outer_momentum: float = 0.9,
+        encoding: Literal["f16", "bf16", "int8"] | None = None,
+        state: Mapping[str, torch.Tensor] | None = None,
+        endpoint: BaseEndpoint | None = None,
+        **group_options: Any,
+    ) -> None:
+        """Joins the group, and returns once `model` has the weights that the others have.
+
+        `meet`, `size`, `listen` and `group_options` are as for `Group.join`. A lossy `encoding`
+        has error feedback. `state` is an earlier `state_dict`. Founders all start from the one
+        that has got furthest, so they need not have the same seed or checkpoint.
+        """
+        if inner_steps < 1:
+            raise InvalidInput(f"inner_steps must be 1 or more, not {inner_steps}")
+        if encoding not in (None, "f16", "bf16", "int8"):
+            raise InvalidInput(f"{encoding!r} is no encoding; use f16, bf16 or int8")
+        self._trained = [p for p in model.parameters() if p.requires_grad]
+        if not self._trained:
+            raise InvalidInput("the model has no parameter that requires a gradient")
+        self._frozen = [p for p in model.parameters() if not p.requires_grad]
+        self._model = model
+        self._inner_steps = inner_steps
+        self._outer_lr = outer_lr
+        self._outer_momentum = outer_momentum
+        self._encoding = encoding
+        self._steps_in_round = 0
+
+        # What all members hold alike. On the CPU, the frozen weights are the model's own memory.
+        self._weights = self._flat_weights()
+        self._momentum = torch.zeros_like(self._weights)
+        self._step = torch.zeros((), dtype=torch.int64)
+        self._buffers = [buffer.detach().to("cpu", copy=True) for buffer in self._model_buffers()]
+        self._frozen_on_cpu = [parameter.detach().cpu() for parameter in self._frozen]
+        if state is not None:
+            self._load(state)
+
+        endpoint = endpoint or Endpoint()
+        self._join_group: Callable[[], Group] = lambda: Group.join(
+            endpoint, listen, meet, size, elastic=True, **group_options
+        )
+        self._join()
+        self._hook = optimizer.register_step_post_hook(lambda *_: self._after_step())
+
+    @property
+    def step(self) -> int:
+        """How many inner steps the training has had. A newcomer starts where the others are."""
+        return int(self._step) + self._steps_in_round
+
+    @property
+    def group(self) -> Group:
+        """The group, whose `rank` tells the sites apart. After an eviction it is a new one."""
+        return self._group
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """A copy of the weights, buffers and outer momentum after the last outer step."""
+        return {name: tensor.clone() for name, tensor in self._changing_state().items()}
+
+    def outer_step(self) -> None:
+        """Takes an outer step now. All sites must, as when training ends between two."""
+        steps = self._steps_in_round
+        moved = self._flat_weights().neg_().add_(self._weights)
+        for kept, buffer in zip(self._buffers, self._model_buffers()):
+            kept.copy_(buffer.detach())
+        try:
+            self._group.all_reduce(moved, "mean", encoding=self._encoding, feedback=self._feedback)
+            # Each product is rounded before it is added, so every processor gets the same bits.
+            self._momentum.mul_(self._outer_momentum).add_(moved)
+            moved.add_(self._momentum * self._outer_momentum)
+            self._weights.sub_(moved.mul_(self._outer_lr))
+            self._step += steps
+            if self._buffers:
+                self._retry(lambda: self._group.broadcast(self._buffers, self._group.ranks[0]))
+            has_newcomers = self._group.sync(self._state()).newcomers
+            if has_newcomers:
+                logger.info("DiLoCo: the ranks %s have joined", has_newcomers)
+        except Evicted as error:
+            logger.warning("DiLoCo: this site is out of the group, and joins again: %s", error)
+            return self._join()
+        self._update_model()
+
+    def close(self) -> None:
+        """Leaves the group. The model keeps any steps that it has taken since the last outer one."""
+        self._hook.remove()
+        self._group.leave()
+
+    def _after_step(self) -> None:
+        self._steps_in_round += 1
+        if self._steps_in_round >= self._inner_steps:
+            self.outer_step()
+
+    def _join(self) -> None:
+        while True:
+            self._group = self._join_group()
+            self._feedback = Feedback()
+            try:
+                if self._group.rank is not None:
+                    self._retry(self._copy_furthest_founder)
+                self._group.sync(self._state())
+                break
+            except (Evicted, PeerLost) as error:
+                logger.warning("DiLoCo: joining has failed, and is tried again: %s", error)
+                self._group.leave()
+        with torch.no_grad():
+            for parameter, kept in zip(self._frozen, self._frozen_on_cpu):
+                parameter.copy_(kept)
+        self._update_model()
+
+    def _copy_furthest_founder(self) -> None:
+        outcome = self._group.all_gather(self._step)
+        steps = [int(torch.from_dlpack(step)) for step in outcome.tensors]
+        self._group.broadcast(self._state(), outcome.contributors[steps.index(max(steps))])
+
+    def _retry(self, operation: Callable[[], object]) -> None:
+        """Runs an operation with a root again for as long as its root is lost."""
+        while True:
+            try:
+                operation()
+                return
+            except PeerLost:
+                if not self._group.is_open:
+                    raise
+
+    def _model_buffers(self) -> list[torch.Tensor]:
+        """The buffers that a checkpoint holds. A module may replace one, so they are not kept."""
+        saved = self._model.state_dict(keep_vars=True)
+        return [buffer for name, buffer in self._model.named_buffers() if name in saved]
+
+    def _changing_state(self) -> dict[str, torch.Tensor]:
+        state = {"weights": self._weights, "momentum": self._momentum, "step": self._step}
+        return state | {f"buffer {place}": kept for place, kept in enumerate(self._buffers)}
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        frozen = {f"frozen {place}": kept for place, kept in enumerate(self._frozen_on_cpu)}
+        return self._changing_state() | frozen
+
+    def _load(self, state: Mapping[str, torch.Tensor]) -> None:
+        own = self._changing_state()
+        if {name: t.shape for name, t in state.items()} != {
+            name: t.shape for name, t in own.items()
+        }:
+            raise InvalidInput("the state is not that of a DiLoCo with this model")
+        for name, tensor in own.items():
+            tensor.copy_(state[name])
+
+    def _flat_weights(self) -> torch.Tensor:
+        sizes = [parameter.numel() for parameter in self._trained]
+        flat = torch.empty(sum(sizes), dtype=torch.float32, device="cpu")
+        for piece, parameter in zip(flat.split(sizes), self._trained):
+            piece.view(parameter.shape).copy_(parameter.detach())
+        return flat
+
+    def _update_model(self) -> None:
+        self._steps_in_round = 0
+        pieces = self._weights.split([parameter.numel() for parameter in self._trained])
+        with torch.no_grad():
+            for parameter, piece in zip(self._trained, pieces):
+                parameter.copy_(piece.view(parameter.shape))
+            for buffer, kept in zip(self._model_buffers(), self._buffers):
+                buffer.copy_(kept)
