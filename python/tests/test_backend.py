@@ -243,6 +243,27 @@ def test_a_bad_setting_or_a_missing_key_is_named(tmp_path):
     on_ranks(1, bad_environment, tmp_path / "store")
 
 
+def join_after_an_attempt_that_failed(link, rank, store):
+    os.environ["TENSORDUCT_ADDRESS"] = "127.0.0.1"
+    options = {"store": dist.FileStore(str(store), -1), "rank": rank, "world_size": 2}
+    if link.recv() == "alone":
+        with pytest.raises(td.TimedOut, match=r"the ranks \[1\] did not join"):
+            dist.init_process_group("tensorduct", timeout=timedelta(seconds=0.2), **options)
+        return None
+    dist.init_process_group("tensorduct", **options)
+    dist.all_reduce(total := torch.ones(1))
+    dist.destroy_process_group()
+    return total.item()
+
+
+def test_ranks_that_restart_are_not_misled_by_what_is_left_in_the_store(tmp_path):
+    for word, ranks in [("alone", [0]), ("together", [1, 0]), ("together", [0, 1])]:
+        children = [Child(join_after_an_attempt_that_failed, n, tmp_path / "store") for n in ranks]
+        for child in children:
+            child.link.send(word)
+        assert [child.result() for child in children] in ([None], [2, 2])
+
+
 SCRIPT = """
 import os, torch, torch.distributed as dist
 if torch.__version__ < "2.16":

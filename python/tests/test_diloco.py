@@ -113,3 +113,25 @@ def test_founders_start_from_the_checkpoint_that_has_got_furthest():
     assert on_ranks(2, resume, addresses, state) == [(4, model[2].weight.tolist())] * 2
     with pytest.raises(td.InvalidInput, match="not that of a DiLoCo with this model"):
         start(0, addresses, nn.Linear(1, 1), optimizer, state=state)
+
+
+def end_unevenly(_, site, addresses):
+    model, optimizer = new_model(0)
+    with start(site, addresses, model, optimizer) as diloco:
+        for step in range(site + 1):
+            take_step(model, optimizer, step)
+        diloco.outer_step()
+        return diloco.step
+
+
+def test_sites_agree_on_the_step_after_a_round_of_different_lengths():
+    assert on_ranks(2, end_unevenly, [free_address() for _ in range(2)]) == [2, 2]
+
+
+def test_what_a_bfloat16_model_rounds_away_does_not_count_as_a_move():
+    model = nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    state = {"weights": torch.tensor([1.001]), "momentum": torch.zeros(1), "step": torch.tensor(0)}
+    optimizer = torch.optim.SGD(model.parameters())
+    with start(0, [free_address()], model, optimizer, state=state) as diloco:
+        diloco.outer_step()
+        assert diloco.state_dict()["weights"] == state["weights"]

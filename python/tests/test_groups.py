@@ -63,6 +63,13 @@ def test_a_strided_output_is_written_in_place_and_its_gaps_are_not(pair):
     assert all(np.array_equal(whole, np.tile([2, 1], (4, 3))) for whole in wholes)
 
 
+def test_outputs_may_be_interleaved(pair):
+    wholes = [np.ones((4, 2)) for _ in pair]
+    columns = iter([list(whole.T) for whole in wholes])
+    both(pair, lambda start: start.all_reduce(next(columns)))
+    assert all((whole == 2).all() for whole in wholes)
+
+
 def test_a_bad_output_is_named_changes_nothing_and_does_not_count_as_a_call(pair):
     good, frozen = np.ones(4), np.ones(2)
     frozen.flags.writeable = False
@@ -71,6 +78,7 @@ def test_a_bad_output_is_named_changes_nothing_and_does_not_count_as_a_call(pair
         (torch.ones(1).expand(3), "tensor 1: it is expanded"),
         (torch.ones(5).unfold(0, 2, 1), "tensor 1: it is expanded"),
         (good[2:], "tensor 1: it shares memory with tensor 0"),
+        (good[::-2], "shares memory with tensor"),
         (1.5, "tensor 1: it is of type float"),
     ]:
         with pytest.raises(td.InvalidInput, match=words):
@@ -126,6 +134,13 @@ def test_a_cancelled_operation_leaves_its_tensor_alone_and_the_members_in_step(p
     pair[1].all_reduce(theirs)
     both(pair, lambda start: start.barrier())
     assert (mine.tolist(), theirs.tolist()) == ([7] * 3, [2] * 3)
+
+
+def test_a_cancelled_send_reads_its_tensor_no_more(pair):
+    mine = np.ones(2 << 20)
+    pair[0].start.send(mine, 1).cancel()
+    mine[:] = 7
+    assert (np.asarray(pair[1].recv(0).tensors[0]) == 1).all()
 
 
 def join_and_wait(link, meet, size, rank, elastic):

@@ -93,6 +93,24 @@ def test_ctrl_c_ends_a_wait(wait):
     assert done.returncode == -signal.SIGINT and "KeyboardInterrupt" in done.stderr
 
 
+def test_ctrl_c_just_before_a_message_comes_does_not_lose_it():
+    source = """
+    import signal, threading, time
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    def interrupt_and_send():
+        time.sleep(0.01)
+        signal.raise_signal(signal.SIGINT)
+        near.send(metadata="kept")
+    for _ in range(5):
+        try:
+            threading.Thread(target=interrupt_and_send).start()
+            far.recv()
+        except KeyboardInterrupt:
+            print(far.recv(10).metadata)
+    """
+    assert output_of(script(SETUP + source)) == "b'kept'\n" * 5
+
+
 def test_the_exit_is_quiet_with_threads_in_every_wait():
     threads = f"""
     import threading, time
@@ -122,6 +140,71 @@ def test_pushes_that_are_queued_at_the_exit_arrive(endpoint, how):
     server.create(td.kv.TableSpec("t", (1, 10**6), "uint8"))
     output_of(script(source, server.address))
     assert np.asarray(td.kv.Client.connect(endpoint, server.address).table("t").pull()).min() == 20
+
+
+@pytest.mark.parametrize("how", ["main()", "fork(main)", "fork(main_in_a_late_thread)"])
+def test_a_message_that_is_queued_at_the_exit_arrives_though_its_endpoint_is_gone(endpoint, how):
+    source = f"""
+import multiprocessing, sys, threading
+kept = []
+def main(wait=lambda: None):
+    import tensorduct as td
+    kept.append(td.Endpoint().connect(sys.argv[1]))
+    connected.set()
+    wait()
+    kept[0].send({{"x": td.Tensor(bytes(5 * 10**6), "uint8", [5 * 10**6])}})
+def main_in_a_late_thread():
+    threading.Thread(target=main, args=[threading.main_thread().join]).start()
+    connected.wait()
+def fork(target):
+    multiprocessing.get_context("fork").Process(target=target).start()
+connected = threading.Event()
+{how}
+"""
+    listener = endpoint.listen("127.0.0.1:0")
+    with running([sys.executable, "-c", source, listener.address]) as child:
+        assert listener.accept().recv()["x"].nbytes == 5 * 10**6
+        assert (child.wait(), child.stderr.read()) == (0, "")
+
+
+def test_a_handler_can_still_use_the_network_while_the_program_exits(endpoint):
+    source = """
+        import sys, threading, time
+        started = threading.Event()
+        def relay(request):
+            started.set()
+            time.sleep(0.3)
+            return td.rpc.Client(endpoint, sys.argv[1]).call("len", request)
+        endpoint = td.Endpoint()
+        print(td.rpc.serve(endpoint, "127.0.0.1:0", {"relay": relay}).address, flush=True)
+        started.wait()
+    """
+    server = td.rpc.serve(endpoint, "127.0.0.1:0", {"len": len})
+    with running(script(source, server.address)) as child:
+        assert td.rpc.Client(endpoint, child.stdout.readline().strip()).call("relay", "abc") == 3
+        assert (child.wait(), child.stderr.read()) == (0, "")
+
+
+def test_forked_children_can_use_a_busy_sampler_and_draw_differently():
+    source = """
+    import os, threading, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    graph = td.graph.Graph.from_edges(1000, list(range(1000)), [0] * 1000)
+    sampler = td.graph.Sampler(graph, [5])
+    many = td.Tensor(bytes(8 * 10**5), "int64", [10**5])
+    def keep_busy():
+        while True:
+            sampler.sample(many)
+    threading.Thread(target=keep_busy, daemon=True).start()
+    for _ in range(3):
+        if os.fork() == 0:
+            print(sampler.sample([0]).nodes.tobytes().hex(), flush=True)
+            os._exit(0)
+        os.wait()
+    os._exit(0)
+    """
+    first, second = output_of(script(source)), output_of(script(source))
+    assert first == second and len(set(first.split())) == 3
 
 
 def test_a_forked_child_cannot_use_what_it_inherits_and_does_not_disturb_it():

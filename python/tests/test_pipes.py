@@ -2,7 +2,7 @@ import asyncio
 import pickle
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -91,6 +91,17 @@ def test_an_exception_in_a_with_block_aborts_the_pipe(pipes):
         raise KeyError
     with pytest.raises(td.Aborted):
         pipes[1].recv()
+
+
+def test_a_close_that_timed_out_goes_on_when_it_is_called_again(pipes):
+    near, far = pipes
+    near.send()
+    for _ in range(2):
+        with pytest.raises(td.TimedOut):
+            near.close(0.05)
+    far.refuse("no room")
+    with pytest.raises(td.Error, match="no room"):
+        near.close()
 
 
 def test_closing_ends_the_wait_of_another_thread(endpoint, pipes):
@@ -189,6 +200,22 @@ def test_a_queue_gives_each_senders_messages_and_takes_replies(endpoint):
     assert sorted(finished) == [0, 1]
     assert [int(np.asarray(sender.recv(5)["x"])) for sender in senders] == [0, 1]
     receiver.close()
+
+
+def test_a_queues_receive_holds_up_no_other_threads_reply_or_finish(endpoint):
+    receiver = td.queue.Receiver.listen(endpoint, "127.0.0.1:0", senders=1)
+    sender = td.queue.Sender.connect(endpoint, [receiver.address], rank=0)
+    with ThreadPoolExecutor() as pool:
+        event = pool.submit(receiver.recv, 30)
+        assert not wait([event], 0.1).done
+        receiver.reply(0, metadata="first", timeout=10)
+        assert sender.recv(0).metadata == b"first"
+        reply = pool.submit(sender.recv, 0, 30)
+        assert not wait([reply], 0.1).done
+        sender.finish()
+        assert event.result() == (0, None)
+        receiver.reply(0, metadata="second")
+        assert reply.result().metadata == b"second"
 
 
 def test_a_queue_names_the_sender_that_failed(endpoint):

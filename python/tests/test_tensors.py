@@ -130,6 +130,7 @@ class OnGpu:
         (OnGpu(), "on the device cuda:1"),
         (torch.zeros(2, device="meta"), "meta"),
         (torch.zeros(2).to_sparse(), "layout"),
+        (torch.tensor([1j]).conj().imag, "resolve_neg"),
     ],
 )
 def test_what_cannot_be_sent_is_named_and_nothing_is_sent(pipes, value, words):

@@ -107,10 +107,11 @@ impl Group {
     /// Success means that they have arrived whole. Up to 8 MiB from one member may wait there for
     /// their `recv`. More leaves only once that is called, or fails at the timeout.
     pub fn send(&self, tensors: impl Tensors, to: u32, tag: u64) -> Operation<'static> {
-        self.message(Some(to), Purpose::Ordinary, |caller| {
-            let tensors = tensors.into_vec();
-            check_unmarked(&tensors)?;
-            let source = Source::frozen(tensors);
+        let tensors = tensors.into_vec();
+        let verdict = check_unmarked(&tensors);
+        let (loan, source) = Loan::reading(tensors);
+        self.message(Some(to), Purpose::Ordinary, loan, |caller| {
+            verdict?;
             self.check_elements(&describe(&source), None)?;
             Ok(Request::Send(Send { to, tag, source, encoding: self.encoding, caller }))
         })
@@ -121,7 +122,7 @@ impl Group {
     pub fn recv(&self, from: impl Into<Option<u32>>, tag: u64) -> Operation<'static> {
         let from = from.into();
         let request = |caller| Ok(Request::Receive(Receive { from, tag, caller }));
-        self.message(from, Purpose::Receive(tag), request)
+        self.message(from, Purpose::Receive(tag), Loan::default(), request)
     }
 }
 
@@ -133,8 +134,8 @@ impl Group {
 
     fn reading(&self, kind: Kind, tensors: Vec<Tensor>) -> Operation<'static> {
         let verdict = check_unmarked(&tensors);
-        let source = Source::frozen(tensors);
-        self.collective(kind, describe(&source), source, Loan::default(), verdict, false)
+        let (loan, source) = Loan::reading(tensors);
+        self.collective(kind, describe(&source), source, loan, verdict, false)
     }
 
     fn sync_state<'a>(
@@ -200,7 +201,7 @@ impl Group {
         };
 
         // The others' calls may be valid, so this one takes its turn, and they learn why it failed.
-        call.source = Source::frozen(Vec::new());
+        call.source = Source::frozen(Default::default());
         call.feedback = None;
         call.problem = Some(error.to_string());
         drop((loan, reply));
@@ -214,6 +215,7 @@ impl Group {
         &self,
         other: Option<u32>,
         purpose: Purpose,
+        loan: Loan<'static>,
         request: impl FnOnce(Caller) -> Result<Request>,
     ) -> Operation<'static> {
         let (caller, reply) = self.caller();
@@ -231,7 +233,7 @@ impl Group {
             Ok(request) => self.membership.request(request),
             Err(error) => return Operation::failed(&self.membership, error),
         }
-        Operation::new(&self.membership, reply, Loan::default(), purpose)
+        Operation::new(&self.membership, reply, loan, purpose)
     }
 
     fn caller(&self) -> (Caller, oneshot::Receiver<Reply>) {

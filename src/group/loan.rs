@@ -1,9 +1,9 @@
 //! A caller's tensors while an operation has them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
-use super::data::{SharedTensors, Source};
-use crate::{Result, TensorMut, sync::lock};
+use super::data::{ReadTensors, SharedTensors, Source};
+use crate::{Result, Tensor, TensorMut, TensorSpec, sync::lock};
 
 /// How much of a result is copied before other tasks get a turn: about a millisecond's worth.
 const COPY_STEP: usize = 8 << 20;
@@ -14,6 +14,7 @@ pub(super) struct Loan<'a> {
     /// Each holds an empty tensor until its own is given back.
     places: Vec<&'a mut TensorMut>,
     lent: Option<SharedTensors>,
+    read: Weak<ReadTensors>,
     /// The results yet to be copied, for the first so many places, and how much of the last has been.
     staged: Vec<TensorMut>,
     copied: usize,
@@ -25,7 +26,16 @@ impl<'a> Loan<'a> {
         let tensors = places.iter_mut().map(|place| std::mem::replace(*place, empty())).collect();
         let lent = Arc::new(Mutex::new(tensors));
         let source = Source::lent(lent.clone());
-        (Self { places, lent: Some(lent), staged: Vec::new(), copied: 0 }, source)
+        let read = Weak::new();
+        (Self { places, lent: Some(lent), read, staged: Vec::new(), copied: 0 }, source)
+    }
+
+    /// For tensors that are only read. Their memory may have an owner that wants it back too.
+    pub(super) fn reading(tensors: Vec<Tensor>) -> (Self, Source) {
+        let tensors = Arc::new(Mutex::new(tensors));
+        let mut loan = Self::default();
+        loan.read = Arc::downgrade(&tensors);
+        (loan, Source::frozen(tensors))
     }
 
     /// Takes the tensors back from an operation that is over, and begins to fill them from `staged`.
@@ -34,6 +44,7 @@ impl<'a> Loan<'a> {
             let tensors = std::mem::take(&mut *lock(&lent));
             self.put_back(tensors);
         }
+        self.read = Weak::new();
         self.staged = staged;
     }
 
@@ -65,19 +76,27 @@ impl<'a> Loan<'a> {
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         while self.copy_some() {}
+        if let Some(read) = self.read.upgrade() {
+            for tensor in lock(&read).iter_mut() {
+                if let Ok(copy) = tensor.as_bytes().and_then(|bytes| copy_of(tensor.spec(), bytes)) {
+                    *tensor = copy.freeze();
+                }
+            }
+        }
         let Some(lent) = self.lent.take() else { return };
         let mut tensors = lock(&lent);
         // The other members count on this one's part, so the operation goes on with copies.
         let is_running = Arc::strong_count(&lent) > 1;
-        let copies = tensors.iter().filter(|_| is_running).map(copy_of).collect::<Result<_>>();
+        let needed = tensors.iter().filter(|_| is_running);
+        let copies = needed.map(|own| copy_of(own.spec(), own.bytes())).collect::<Result<_>>();
         let own = std::mem::replace(&mut *tensors, copies.unwrap_or_default());
         drop(tensors);
         self.put_back(own);
     }
 }
 
-fn copy_of(tensor: &TensorMut) -> Result<TensorMut> {
-    let mut copy = TensorMut::to_overwrite(tensor.spec().clone())?;
-    copy.bytes_mut().copy_from_slice(tensor.bytes());
+fn copy_of(spec: &TensorSpec, bytes: &[u8]) -> Result<TensorMut> {
+    let mut copy = TensorMut::to_overwrite(spec.clone())?;
+    copy.bytes_mut().copy_from_slice(bytes);
     Ok(copy)
 }

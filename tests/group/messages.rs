@@ -55,6 +55,15 @@ async fn a_sender_waits_once_enough_is_unread_and_a_message_that_times_out_never
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_dropped_send_lets_go_of_its_tensor_and_still_arrives() {
+    let groups = fixed(&cluster(), 2).await;
+    let (tensor, released) = bytes(9, HUGE).track();
+    drop(groups[0].send(tensor, 1, 0));
+    timeout(ms(1), released).await.unwrap();
+    assert!(received::<u8>(groups[1].recv(0, 0).await) == [vec![9; HUGE]]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_dropped_receive_takes_no_message() {
     let groups = fixed(&cluster(), 2).await;
     for (len, millis) in [(1, 0), (1, 1000), (HUGE, 200), (HUGE, 2000)] {

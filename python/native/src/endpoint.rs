@@ -18,7 +18,7 @@ use crate::{
 /// More than any host has cores.
 const MAX_THREADS: i64 = 1024;
 
-#[pyclass(frozen, weakref)]
+#[pyclass(frozen)]
 pub struct Endpoint(pub Handle<tensorduct::Endpoint>);
 
 #[derive(FromPyObject)]
@@ -52,7 +52,9 @@ impl Endpoint {
             }?;
             let network = Network::start(threads as usize)?;
             let config = config.runtime(network.runtime().clone());
-            Ok(Self(Handle::new(tensorduct::Endpoint::with_config(credentials, config)?, network)))
+            let endpoint = tensorduct::Endpoint::with_config(credentials, config)?;
+            network.close_at_exit(endpoint.clone());
+            Ok(Self(Handle::new(endpoint, network)))
         });
         made.or_raise()
     }

@@ -4,23 +4,20 @@
 //! just drops it, and the library's promises of cancel safety hold in Python as they are.
 
 use std::{
-    cell::Cell,
-    sync::{
-        Arc, Condvar, Mutex, PoisonError,
-        atomic::{AtomicU32, Ordering::SeqCst},
-    },
+    sync::{Arc, Condvar, Mutex},
     task::{Context, Poll, Wake, Waker},
     time::{Duration, Instant},
 };
 
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
-use pyo3::{IntoPyObjectExt, exceptions::PySystemExit, prelude::*, sync::PyOnceLock};
+use pyo3::{IntoPyObjectExt, prelude::*, sync::PyOnceLock};
 use tensorduct::{Error, ErrorKind};
 
 use crate::{
     arguments::Seconds,
     bell::Bell,
     error::{Failure, closed},
+    exit,
     handle::Handle,
     lock,
     mailbox::free_discarded,
@@ -29,20 +26,6 @@ use crate::{
 
 /// How long a wait goes without looking for Ctrl-C.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
-
-/// The id of this process once it has begun to exit.
-static EXITING: AtomicU32 = AtomicU32::new(0);
-
-thread_local! {
-    static RUNS_THE_EXIT: Cell<bool> = const { Cell::new(false) };
-}
-
-/// From now on, a wait on any other thread ends that thread quietly.
-#[pyfunction]
-pub fn begin_exit() {
-    RUNS_THE_EXIT.set(true);
-    EXITING.store(std::process::id(), SeqCst);
-}
 
 /// What a future may give.
 pub trait Output: for<'py> IntoPyObject<'py> + Send + 'static {}
@@ -109,21 +92,16 @@ impl Future {
         loop {
             // A signal's handler may have forked.
             let (task, network) = self.task.get()?;
-            let next_check = Instant::now() + SIGNAL_CHECK;
-            let until = deadline.map_or(next_check, |deadline| deadline.min(next_check));
-            let is_done = py.detach(|| task.poll_until(network, until));
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let patience = left.map_or(SIGNAL_CHECK, |left| left.min(SIGNAL_CHECK));
+            let is_done = py.detach(|| task.poll_or_sleep(network, patience));
             free_discarded(py);
-            let exiting = EXITING.load(SeqCst);
-            if exiting != 0 && exiting == std::process::id() && !RUNS_THE_EXIT.get() {
-                return Err(PySystemExit::new_err(()));
+            exit::check()?;
+            if is_done || patience.is_zero() {
+                return Ok(is_done);
             }
-            if is_done {
-                return Ok(true);
-            }
+            // Before the next poll, which may take a message that the exception would then lose.
             py.check_signals()?;
-            if deadline == Some(until) {
-                return Ok(false);
-            }
         }
     }
 
@@ -195,20 +173,15 @@ impl Task {
         true
     }
 
-    fn poll_until(&self, network: &Network, until: Instant) -> bool {
-        loop {
-            let seen = lock(&self.signal.wakes).count;
-            if self.poll(network) {
-                return true;
-            }
-            let Some(left) = until.checked_duration_since(Instant::now()) else { return false };
-            let wakes = lock(&self.signal.wakes);
-            let waited =
-                self.signal.changed.wait_timeout_while(wakes, left, |wakes| wakes.count == seen);
-            if waited.unwrap_or_else(PoisonError::into_inner).1.timed_out() {
-                return false;
-            }
+    /// Returns whether it is done. If not, it first sleeps until that may have changed.
+    fn poll_or_sleep(&self, network: &Network, patience: Duration) -> bool {
+        let seen = lock(&self.signal.wakes).count;
+        if self.poll(network) {
+            return true;
         }
+        let wakes = lock(&self.signal.wakes);
+        drop(self.signal.changed.wait_timeout_while(wakes, patience, |wakes| wakes.count == seen));
+        false
     }
 }
 

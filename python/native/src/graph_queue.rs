@@ -57,10 +57,7 @@ impl SubgraphSender {
     }
 
     fn close(&self) -> PyResult<Future> {
-        self.0.run(|sender| async move {
-            let Some(sender) = sender.take().await else { return Ok(()) };
-            Ok(sender.close().await?)
-        })
+        self.0.run(|sender| sender.close(Sender::close))
     }
 
     fn abort(&self) -> PyResult<Future> {

@@ -1,16 +1,21 @@
 //! The library's values, as Python objects hold them.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use futures::{
+    FutureExt, TryFutureExt,
+    future::{self, BoxFuture},
+};
 use pyo3::prelude::*;
 use tokio::sync::{
-    OwnedRwLockMappedWriteGuard, OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock,
+    Notify, OwnedRwLockMappedWriteGuard, OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock,
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     error::{Failure, closed},
     future::{Future, Output},
+    lock,
     network::Network,
 };
 
@@ -71,17 +76,30 @@ pub struct Closable<T>(Arc<Inner<T>>);
 struct Inner<T> {
     value: Arc<RwLock<Option<T>>>,
     closing: CancellationToken,
+    /// The work of `close`, for every call of it.
+    ending: Mutex<Option<Ending>>,
+    discarded: CancellationToken,
+    /// Tells the waits that give way to do so.
+    wanted: Notify,
     /// What errors call it.
     noun: &'static str,
 }
+
+type Ending = future::Shared<BoxFuture<'static, Result<(), Failure>>>;
 
 pub type Shared<T> = OwnedRwLockReadGuard<Option<T>, T>;
 pub type Exclusive<T> = OwnedRwLockMappedWriteGuard<Option<T>, T>;
 
 impl<T> Closable<T> {
     pub fn new(noun: &'static str, value: T) -> Self {
-        let value = Arc::new(RwLock::new(Some(value)));
-        Self(Arc::new(Inner { value, closing: CancellationToken::new(), noun }))
+        Self(Arc::new(Inner {
+            value: Arc::new(RwLock::new(Some(value))),
+            closing: CancellationToken::new(),
+            ending: Mutex::default(),
+            discarded: CancellationToken::new(),
+            wanted: Notify::new(),
+            noun,
+        }))
     }
 
     /// Does `work` beside other shared work.
@@ -112,10 +130,51 @@ impl<T> Closable<T> {
         self.unless_closed(work).await
     }
 
+    /// Does `wait`, which is cancel safe. It starts again behind any work that goes `ahead`.
+    pub async fn giving_way<F: std::future::Future>(self, wait: impl Fn(Self) -> F) -> F::Output {
+        loop {
+            let wanted = self.0.wanted.notified();
+            tokio::select! {
+                biased;
+                result = wait(self.clone()) => return result,
+                () = wanted => {}
+            }
+        }
+    }
+
+    /// Does `work` alone, and before the waits that give way.
+    pub async fn ahead<F, R, E>(self, work: impl FnOnce(Exclusive<T>) -> F) -> Result<R, Failure>
+    where
+        F: std::future::Future<Output = Result<R, E>>,
+        Failure: From<E>,
+    {
+        // The work has its place in the line before they are told.
+        future::join(self.clone().alone(work), async { self.0.wanted.notify_waiters() }).await.0
+    }
+
+    /// Ends the calls that wait, and closes the value. If a caller stops waiting, the next one goes
+    /// on from there, so each gets the real outcome.
+    pub async fn close<F>(self, close: impl FnOnce(T) -> F) -> Result<(), Failure>
+    where
+        F: std::future::Future<Output = tensorduct::Result<()>> + Send + 'static,
+    {
+        self.0.closing.cancel();
+        let mut value = self.0.value.write().await;
+        if let Some(value) = value.take() {
+            *lock(&self.0.ending) = Some(close(value).err_into().boxed().shared());
+        }
+        drop(value);
+        let Some(ending) = lock(&self.0.ending).clone() else { return Ok(()) };
+        self.0.discarded.run_until_cancelled(ending).await.unwrap_or_else(|| Err(self.error()))
+    }
+
     /// Ends the calls that wait, and gives the value to the first caller.
     pub async fn take(&self) -> Option<T> {
         self.0.closing.cancel();
-        self.0.value.write().await.take()
+        self.0.discarded.cancel();
+        let mut value = self.0.value.write().await;
+        lock(&self.0.ending).take();
+        value.take()
     }
 
     /// Ends the calls that wait, and drops the value.

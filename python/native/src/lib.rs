@@ -11,6 +11,7 @@ mod bell;
 mod cluster;
 mod endpoint;
 mod error;
+mod exit;
 mod future;
 mod graph;
 mod graph_queue;
@@ -48,7 +49,8 @@ mod _native {
         bell::Bell,
         cluster::{generate_key, load_hosts, rank_from_env},
         endpoint::{Endpoint, Listener},
-        future::{Future, begin_exit},
+        exit::{begin_exit_stage, close_endpoints, has_open_endpoints, outlast_exit_stage},
+        future::Future,
         graph::{Graph, Sampler, Subgraph},
         graph_queue::{SubgraphReceiver, SubgraphSender},
         graph_store::{Store, StoreServer},

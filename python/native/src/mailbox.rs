@@ -1,13 +1,14 @@
-//! What network threads leave for a Python thread to do.
+//! What network threads and Python threads leave for each other. Each process has its own.
 
 use std::sync::{
     Arc, LazyLock, Mutex,
-    atomic::{AtomicUsize, Ordering::SeqCst},
+    atomic::{AtomicU8, AtomicUsize, Ordering::SeqCst},
 };
 
 use arc_swap::ArcSwap;
 use dlpark::python::ImportedDlpack;
 use pyo3::prelude::*;
+use tokio::sync::Notify;
 
 use crate::{lock, log::Log};
 
@@ -22,6 +23,10 @@ pub struct Mailbox {
     pub running: AtomicUsize,
     /// How many of those still have a handle. The others are finishing their work.
     pub in_use: AtomicUsize,
+    pub open_endpoints: AtomicUsize,
+    pub close_endpoints: Arc<Notify>,
+    /// 0 until the exit begins.
+    pub exit_stage: AtomicU8,
 }
 
 pub fn mailbox() -> Arc<Mailbox> {
@@ -38,11 +43,10 @@ pub fn free_discarded(_attached: Python<'_>) {
     drop(discarded);
 }
 
-/// How many networks have a thread, and how many of those are still in use.
+/// How many networks have a thread.
 #[pyfunction]
-pub fn running_networks() -> (usize, usize) {
-    let mailbox = mailbox();
-    (mailbox.running.load(SeqCst), mailbox.in_use.load(SeqCst))
+pub fn running_networks() -> usize {
+    mailbox().running.load(SeqCst)
 }
 
 /// For a forked child. A thread of the parent's may have been using the mailbox that it inherits.

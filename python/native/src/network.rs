@@ -1,17 +1,14 @@
 //! The threads that an endpoint or a graph store runs on.
 
 use std::{
-    convert::Infallible,
     sync::{Arc, atomic::Ordering::SeqCst},
     thread,
     time::Duration,
 };
 
-use tensorduct::{Error, Result};
-use tokio::{
-    runtime::{Builder, Handle, Runtime},
-    sync::oneshot,
-};
+use tensorduct::{Endpoint, Error, Result};
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio_util::sync::CancellationToken;
 
 use crate::mailbox::mailbox;
 
@@ -27,7 +24,7 @@ pub struct Network(Arc<Inner>);
 struct Inner {
     runtime: Handle,
     process: u32,
-    _in_use: oneshot::Sender<Infallible>,
+    dropped: CancellationToken,
 }
 
 impl Network {
@@ -37,12 +34,27 @@ impl Network {
         let runtime =
             builder.worker_threads(threads).thread_name(THREAD_NAME).enable_all().build()?;
         let handle = runtime.handle().clone();
-        let (in_use, dropped) = oneshot::channel();
+        let dropped = CancellationToken::new();
+        let watched = dropped.clone();
         let thread = thread::Builder::new().name(THREAD_NAME.into());
-        thread.spawn(move || run(runtime, dropped)).map_err(Error::from)?;
+        thread.spawn(move || run(runtime, watched)).map_err(Error::from)?;
         mailbox().running.fetch_add(1, SeqCst);
         mailbox().in_use.fetch_add(1, SeqCst);
-        Ok(Self(Arc::new(Inner { runtime: handle, process: std::process::id(), _in_use: in_use })))
+        Ok(Self(Arc::new(Inner { runtime: handle, process: std::process::id(), dropped })))
+    }
+
+    /// Keeps `endpoint` for as long as this network is in use, and closes it if the program exits.
+    pub fn close_at_exit(&self, endpoint: Endpoint) {
+        let mailbox = mailbox();
+        let exiting = mailbox.close_endpoints.clone().notified_owned();
+        let dropped = self.0.dropped.clone();
+        mailbox.open_endpoints.fetch_add(1, SeqCst);
+        self.runtime().spawn(async move {
+            if dropped.run_until_cancelled(exiting).await.is_some() {
+                endpoint.shutdown().await;
+            }
+            mailbox.open_endpoints.fetch_sub(1, SeqCst);
+        });
     }
 
     pub fn runtime(&self) -> &Handle {
@@ -58,12 +70,13 @@ impl Network {
 impl Drop for Inner {
     fn drop(&mut self) {
         mailbox().in_use.fetch_sub(1, SeqCst);
+        self.dropped.cancel();
     }
 }
 
-fn run(runtime: Runtime, dropped: oneshot::Receiver<Infallible>) {
+fn run(runtime: Runtime, dropped: CancellationToken) {
     runtime.block_on(async {
-        let Err(_) = dropped.await;
+        dropped.cancelled().await;
         // What was dropped may still be sending its last messages.
         while runtime.metrics().num_alive_tasks() > 0 {
             tokio::time::sleep(LOOK_EVERY).await;

@@ -113,10 +113,7 @@ impl Pipe {
             // Stopping first means that two ends which close with messages untaken do not wait for
             // each other.
             recv.discard().await?;
-            if let Some(send) = send.take().await {
-                send.close().await?;
-            }
-            Ok(())
+            send.close(SendHalf::close).await
         })
     }
 

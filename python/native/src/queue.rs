@@ -12,7 +12,7 @@ use crate::{
     cluster::Target,
     endpoint::Endpoint,
     future::Future,
-    handle::{Closable, Handle},
+    handle::{Closable, Exclusive, Handle, Shared},
     message::{Outgoing, incoming},
 };
 
@@ -42,16 +42,15 @@ impl QueueSender {
     }
 
     fn recv(&self, receiver: u32) -> PyResult<Future> {
-        self.0.run(|sender| {
-            sender.shared(move |sender| async move {
-                sender.recv(receiver).await.map(|reply| reply.map(incoming))
-            })
-        })
+        let recv = move |sender: Shared<Sender>| async move {
+            sender.recv(receiver).await.map(|reply| reply.map(incoming))
+        };
+        self.0.run(|sender| sender.giving_way(move |sender| sender.shared(recv)))
     }
 
     fn finish(&self) -> PyResult<Future> {
         self.0.run(|sender| {
-            sender.alone(|mut sender| {
+            sender.ahead(|mut sender| {
                 sender.finish();
                 ready(Ok::<_, Error>(()))
             })
@@ -59,10 +58,7 @@ impl QueueSender {
     }
 
     fn close(&self) -> PyResult<Future> {
-        self.0.run(|sender| async move {
-            let Some(sender) = sender.take().await else { return Ok(()) };
-            Ok(sender.close().await?)
-        })
+        self.0.run(|sender| sender.close(Sender::close))
     }
 
     fn abort(&self) -> PyResult<Future> {
@@ -102,37 +98,33 @@ impl QueueReceiver {
 
     /// Its result is a sender's rank with a message, or with `None` if that sender has finished.
     fn recv(&self) -> PyResult<Future> {
-        self.receiver.run(|receiver| {
-            receiver.alone(|mut receiver| async move {
-                while let Some(event) = receiver.recv().await? {
-                    match event {
-                        Event::Message { sender, message, .. } => {
-                            return Ok(Some((sender, Some(incoming(message)))));
-                        }
-                        Event::Finished { sender, .. } => return Ok(Some((sender, None))),
-                        _ => {}
+        let recv = |mut receiver: Exclusive<Receiver>| async move {
+            while let Some(event) = receiver.recv().await? {
+                match event {
+                    Event::Message { sender, message, .. } => {
+                        return Ok(Some((sender, Some(incoming(message)))));
                     }
+                    Event::Finished { sender, .. } => return Ok(Some((sender, None))),
+                    _ => {}
                 }
-                Ok::<_, Error>(None)
-            })
-        })
+            }
+            Ok::<_, Error>(None)
+        };
+        self.receiver.run(|receiver| receiver.giving_way(move |receiver| receiver.alone(recv)))
     }
 
     /// Its result is a future that is done once the tensors are no longer read.
     fn reply(&self, sender: u32, message: Outgoing<'_>) -> PyResult<Future> {
         let (message, released) = message.build(self.receiver.get()?.1)?;
         self.receiver.run(|receiver| {
-            receiver.alone(move |mut receiver| async move {
+            receiver.ahead(move |mut receiver| async move {
                 receiver.reply(sender, message).await.map(|()| released)
             })
         })
     }
 
     fn close(&self) -> PyResult<Future> {
-        self.receiver.run(|receiver| async move {
-            let Some(receiver) = receiver.take().await else { return Ok(()) };
-            Ok(receiver.close().await?)
-        })
+        self.receiver.run(|receiver| receiver.close(Receiver::close))
     }
 
     fn abort(&self) -> PyResult<Future> {

@@ -74,7 +74,7 @@ class BaseEndpoint:
         files = _credential_files(key_file, cert_file, cert_key_file, ca_file)
         self._native = _native.Endpoint(files, threads, congestion == "cubic", settings)
         _housekeeping.start()
-        _exit.note_endpoint(self._native, _native.Endpoint.close)
+        _exit.watch_for_exit()
 
 
 class Endpoint(BaseEndpoint, Closing):

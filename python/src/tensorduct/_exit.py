@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -18,19 +19,33 @@ _WORK_SECONDS = 10.0
 _ENDPOINT_SECONDS = 6.0
 _THREAD_SECONDS = 2.0
 
+# In the first stage, RPC servers answer their last calls. Their handlers may still use the rest.
+_SERVERS_STAGE = 1
+_LAST_STAGE = 2
+
 Closer = Callable[[Any], "_native.Future[Any]"]
 
 
 class _Open:
-    def __init__(self, is_forked: bool = False) -> None:
+    def __init__(self) -> None:
+        self.servers: weakref.WeakKeyDictionary[Any, Closer] = weakref.WeakKeyDictionary()
         self.operations: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self.work: weakref.WeakKeyDictionary[Any, Closer] = weakref.WeakKeyDictionary()
-        self.endpoints: weakref.WeakKeyDictionary[Any, Closer] = weakref.WeakKeyDictionary()
-        self.needs_finalizer = is_forked
+        self.has_finalizer = False
 
 
 _open = _Open()
-os.register_at_fork(after_in_child=lambda: _Open.__init__(_open, is_forked=True))
+os.register_at_fork(after_in_child=lambda: _Open.__init__(_open))
+
+
+def note_server(server: _native.RpcServer) -> None:
+    """Has the calls that are in flight at the exit answered."""
+    _open.servers[server] = lambda server: server.close(None)
+
+
+def spare_handler_thread() -> None:
+    """Lets the calling thread go on while the servers answer their last calls."""
+    _native.outlast_exit_stage(_SERVERS_STAGE)
 
 
 def note_operation(operation: Any) -> None:
@@ -41,39 +56,51 @@ def note_operation(operation: Any) -> None:
 def note_work(owner: object, close: Closer) -> None:
     """Has the future `close(owner)` run at the exit, if `owner` is still alive."""
     _open.work[owner] = close
-    _watch_for_exit()
+    watch_for_exit()
 
 
-def note_endpoint(owner: object, close: Closer) -> None:
-    """As `note_work`, but after all work has ended."""
-    _open.endpoints[owner] = close
-    _watch_for_exit()
+def watch_for_exit() -> None:
+    """A child that `multiprocessing` has forked runs its finalizers, and not those of `atexit`."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process() and not _open.has_finalizer:
+        _open.has_finalizer = True
+        multiprocessing.util.Finalize(None, _close_after_threads, exitpriority=-100)
 
 
-def _watch_for_exit() -> None:
-    # A child that `multiprocessing` has forked runs its own finalizers, and not those of `atexit`.
-    util = sys.modules.get("multiprocessing.util")
-    if _open.needs_finalizer and util:
-        _open.needs_finalizer = False
-        util.Finalize(None, _close_all, exitpriority=-100)
+def _close_after_threads() -> None:
+    # Some versions of Python run the finalizers before they wait for the program's threads.
+    def close() -> None:
+        while others := [t for t in threading.enumerate() if _keeps_the_program_going(t)]:
+            others[0].join()
+        _close_all()
+
+    if threading.main_thread().is_alive():
+        threading.Thread(target=close, name="tensorduct-exit").start()
+    else:
+        _close_all()
+
+
+def _keeps_the_program_going(thread: threading.Thread) -> bool:
+    return not thread.daemon and thread.is_alive() and thread is not threading.current_thread()
 
 
 @atexit.register
 def _close_all() -> None:
-    _native.begin_exit()
+    _native.outlast_exit_stage(_LAST_STAGE)
     try:
+        deadline = time.monotonic() + _WORK_SECONDS
+        _native.begin_exit_stage(_SERVERS_STAGE)
+        _close(_open.servers, deadline)
+        _native.begin_exit_stage(_LAST_STAGE)
         for operation, _ in _alive(_open.operations):
             operation.cancel()
-        _close(_open.work, _WORK_SECONDS)
+        _close(_open.work, deadline)
         deadline = time.monotonic() + _ENDPOINT_SECONDS
-        _close(_open.endpoints, _ENDPOINT_SECONDS)
-        # Endpoints that were dropped just now are closing by themselves.
-        while time.monotonic() < deadline:
-            running, in_use = _native.running_networks()
-            if running <= in_use:
-                break
+        _native.close_endpoints()
+        while _native.has_open_endpoints() and time.monotonic() < deadline:
             time.sleep(0.005)
     finally:
+        _native.begin_exit_stage(_LAST_STAGE)
         _housekeeping.stop()
         _threads.join_all(_THREAD_SECONDS)
 
@@ -84,8 +111,7 @@ def _alive(owners: "weakref.WeakKeyDictionary[Any, Any]") -> list[tuple[Any, Any
     return [(owner, owners.pop(owner, None)) for owner in found if owner is not None]
 
 
-def _close(owners: "weakref.WeakKeyDictionary[Any, Closer]", seconds: float) -> None:
-    deadline = time.monotonic() + seconds
+def _close(owners: "weakref.WeakKeyDictionary[Any, Closer]", deadline: float) -> None:
     closing = [(type(owner).__name__, close(owner)) for owner, close in _alive(owners)]
     for _, future in closing:
         future.wait(0)

@@ -40,7 +40,7 @@ def stop() -> None:
 def _run() -> None:
     while not _housekeeper.stop.wait(_EVERY_SECONDS):
         with _housekeeper.lock:
-            running, _ = _native.running_networks()
+            running = _native.running_networks()
             _housekeeper.is_running = running > 0
         _native.set_log_level(logger.getEffectiveLevel())
         _tidy()

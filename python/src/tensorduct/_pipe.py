@@ -78,7 +78,10 @@ class Pipe(Closing):
         self._native.finish().run(None)
 
     def close(self, timeout: float | None = None) -> None:
-        """Stops receiving, finishes, and flushes. Success means that everything was delivered."""
+        """Stops receiving, finishes, and flushes. Success means that everything was delivered.
+
+        After a timeout, calling it again goes on waiting.
+        """
         self._native.close().run(timeout)
 
     def abort(self, reason: str) -> None:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from . import _exit, _native
+from . import _native
 from ._cluster import AddressLike, Peer, local, target
 from ._endpoint import BaseEndpoint
 from ._errors import KINDS, Aborted, Error, InvalidInput, NotFound, Refused
@@ -129,11 +129,6 @@ def start_server(
     return _native.RpcServer.serve(
         endpoint._native, local(address), service, names, workers, limits
     )
-
-
-def close_at_exit(server: _native.RpcServer) -> None:
-    """Has the calls that are in flight at the exit answered."""
-    _exit.note_work(server, lambda server: server.close(None))
 
 
 @contextlib.contextmanager

@@ -99,7 +99,7 @@ class Receiver(Closing):
         encoding: Encoding | None = None,
         timeout: float | None = None,
     ) -> Sent:
-        """Queues a message for `sender`. It waits for any `recv` of another thread to return."""
+        """Queues a message for `sender`. While it waits for room, so does any `recv`."""
         return Sent(self._native.reply(sender, outgoing(tensors, metadata, encoding)).run(timeout))
 
     def close(self, timeout: float | None = None) -> None:

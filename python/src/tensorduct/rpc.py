@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from . import _native, _rpc_common, _threads
+from . import _exit, _native, _rpc_common, _threads
 from ._closing import Closing
 from ._cluster import AddressLike
 from ._endpoint import BaseEndpoint
@@ -92,7 +92,7 @@ class Server(Closing):
         self._lock = threading.Lock()
         self._idle = 1
         self._unstarted = workers - 1
-        _rpc_common.close_at_exit(native)
+        _exit.note_server(native)
         _threads.start("handler", self._work)
 
     @property
@@ -113,6 +113,7 @@ class Server(Closing):
             self.close(0)
 
     def _work(self) -> None:
+        _exit.spare_handler_thread()
         while (call := self._native.next_call().run(None)) is not None:
             with self._lock:
                 needs_another = self._idle == 1 and self._unstarted > 0

@@ -14,6 +14,9 @@ use crate::{
 /// make those.
 pub(in crate::group) type SharedTensors = Arc<Mutex<Vec<TensorMut>>>;
 
+/// Tensors that an operation only reads. The caller may put copies in their place.
+pub(in crate::group) type ReadTensors = Mutex<Vec<Tensor>>;
+
 #[derive(Clone)]
 pub(in crate::group) struct Source {
     pub(in crate::group) flattened: Arc<Flattened>,
@@ -23,7 +26,7 @@ pub(in crate::group) struct Source {
 #[derive(Clone)]
 enum Memory {
     Lent(SharedTensors),
-    Frozen(Arc<[Tensor]>),
+    Frozen(Arc<ReadTensors>),
 }
 
 pub(in crate::group) struct Destination {
@@ -37,9 +40,9 @@ impl Source {
         Self { flattened: Arc::new(Flattened::new(specs)), memory: Memory::Lent(tensors) }
     }
 
-    pub(in crate::group) fn frozen(tensors: Vec<Tensor>) -> Self {
-        let specs = tensors.iter().map(|tensor| tensor.spec().clone()).collect();
-        Self { flattened: Arc::new(Flattened::new(specs)), memory: Memory::Frozen(tensors.into()) }
+    pub(in crate::group) fn frozen(tensors: Arc<ReadTensors>) -> Self {
+        let specs = lock(&tensors).iter().map(|tensor| tensor.spec().clone()).collect();
+        Self { flattened: Arc::new(Flattened::new(specs)), memory: Memory::Frozen(tensors) }
     }
 
     /// A copy of the elements of `chunk`.
@@ -58,6 +61,7 @@ impl Source {
                 }
             }
             Memory::Frozen(tensors) => {
+                let tensors = lock(tensors);
                 for (tensor, bytes) in pieces {
                     append(&tensors[tensor].as_bytes()?[bytes]);
                 }

@@ -18,6 +18,6 @@ mod shares;
 pub(super) use codec::{can_encode, pack, unpack};
 pub(super) use exchange::{Exchange, Finished, Part, Treatment};
 pub use feedback::Feedback;
-pub(super) use memory::{Destination, SharedTensors, Source};
+pub(super) use memory::{Destination, ReadTensors, SharedTensors, Source};
 pub(super) use plan::Plan;
 pub use reduce::ReduceOp;

@@ -125,15 +125,14 @@ impl Borrowed {
         (outer, run)
     }
 
-    /// Pairs each run of this tensor's bytes with its place in `flat`, which is the tensor's size.
-    fn for_each_run(&self, flat: &mut [u8], mut visit: impl FnMut(NonNull<u8>, &mut [u8])) {
-        assert_eq!(flat.len(), self.spec.byte_len());
+    /// Where each run of its bytes starts, in row-major order.
+    fn run_starts(&self) -> impl Iterator<Item = NonNull<u8>> {
         let (outer, run) = self.runs();
         let mut indices = vec![0; outer.len()];
         let mut offset = 0;
-        for bytes in flat.chunks_exact_mut(run) {
+        (0..self.spec.byte_len() / run).map(move |_| {
             // SAFETY: Each index is below its dimension's size, so this is one of the elements.
-            visit(unsafe { self.first.offset(offset) }, bytes);
+            let start = unsafe { self.first.offset(offset) };
             for (index, &(size, stride)) in indices.iter_mut().zip(outer).rev() {
                 if *index + 1 < size {
                     *index += 1;
@@ -143,13 +142,38 @@ impl Borrowed {
                 offset -= *index as isize * stride;
                 *index = 0;
             }
-        }
+            start
+        })
+    }
+
+    /// Pairs each run of this tensor's bytes with its place in `flat`, which is the tensor's size.
+    fn for_each_run(&self, flat: &mut [u8], mut visit: impl FnMut(NonNull<u8>, &mut [u8])) {
+        assert_eq!(flat.len(), self.spec.byte_len());
+        let places = flat.chunks_exact_mut(self.runs().1);
+        self.run_starts().zip(places).for_each(|(start, bytes)| visit(start, bytes));
     }
 }
 
 impl Writable {
     pub fn spec(&self) -> &TensorSpec {
         &self.0.spec
+    }
+
+    /// The addresses from its lowest byte to its highest.
+    pub fn extent(&self) -> Range<usize> {
+        let first = self.0.first.addr().get();
+        let mut extent = first..first + self.0.spec.dtype().size();
+        for &(size, stride) in &self.0.dimensions {
+            let reach = (size - 1) * stride.unsigned_abs();
+            if stride < 0 { extent.start -= reach } else { extent.end += reach }
+        }
+        extent
+    }
+
+    /// The addresses of each run of its bytes.
+    pub fn addresses(&self) -> impl Iterator<Item = Range<usize>> {
+        let (_, len) = self.0.runs();
+        self.0.run_starts().map(move |start| start.addr().get()..start.addr().get() + len)
     }
 
     pub fn into_contiguous(self) -> Result<ContiguousWritable, Self> {
@@ -167,13 +191,6 @@ impl Writable {
             unsafe { run.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
         });
         Ok(())
-    }
-}
-
-impl ContiguousWritable {
-    pub fn addresses(&self) -> Range<usize> {
-        let Borrowed { first, spec, .. } = &self.0.0;
-        first.addr().get()..first.addr().get() + spec.byte_len()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Python's tensors as arguments. `name` is what an error calls the argument.
 
-use std::fmt::Display;
+use std::{fmt::Display, ops::Range};
 
 use pyo3::{
     exceptions::{PyException, PyTypeError},
@@ -63,17 +63,19 @@ pub struct Outputs {
 
 impl Outputs {
     pub fn new(objects: &[(String, Bound<'_, PyAny>)]) -> PyResult<Self> {
+        let writables = objects.iter().map(|(name, object)| {
+            borrow(object, name)?.into_writable().map_err(|why| refuse(name, why))
+        });
+        let writables = writables.collect::<PyResult<Vec<_>>>()?;
+        if let Some((first, second)) = overlap(&writables) {
+            let why = format!("it shares memory with {}", objects[first].0);
+            return Err(refuse(&objects[second].0, why));
+        }
         let mut outputs = Self { tensors: Vec::new(), strided: Vec::new() };
-        let mut ranges = Vec::new();
-        for (place, (name, object)) in objects.iter().enumerate() {
-            let writable =
-                borrow(object, name)?.into_writable().map_err(|why| refuse(name, why))?;
+        for (place, (writable, (_, object))) in writables.into_iter().zip(objects).enumerate() {
             let spec = writable.spec().clone();
             let tensor = match writable.into_contiguous() {
-                Ok(memory) => {
-                    ranges.push((memory.addresses(), name));
-                    TensorMut::from_owner(spec.dtype(), spec.shape(), memory)
-                }
+                Ok(memory) => TensorMut::from_owner(spec.dtype(), spec.shape(), memory),
                 Err(strided) => {
                     let copy = object.py().detach(|| strided.copy());
                     outputs.strided.push((place, strided));
@@ -82,12 +84,7 @@ impl Outputs {
             };
             outputs.tensors.push(tensor.or_raise()?);
         }
-        ranges.retain(|(range, _)| !range.is_empty());
-        ranges.sort_by_key(|(range, _)| range.start);
-        match ranges.windows(2).find(|pair| pair[1].0.start < pair[0].0.end) {
-            Some(pair) => Err(refuse(pair[1].1, format!("it shares memory with {}", pair[0].1))),
-            None => Ok(outputs),
-        }
+        Ok(outputs)
     }
 
     /// For a use in which nothing could be copied back.
@@ -104,6 +101,20 @@ impl Outputs {
         let mut strided = self.strided.iter_mut();
         strided.try_for_each(|(place, tensor)| tensor.fill_from(&mut self.tensors[*place]))
     }
+}
+
+/// The places of two tensors that have a byte in common.
+fn overlap(tensors: &[Writable]) -> Option<(usize, usize)> {
+    fn find(ranges: impl Iterator<Item = (usize, Range<usize>)>) -> Option<(usize, usize)> {
+        let mut ranges: Vec<_> = ranges.collect();
+        ranges.sort_by_key(|(_, range)| range.start);
+        let pair = ranges.windows(2).find(|pair| pair[1].1.start < pair[0].1.end)?;
+        Some((pair[0].0, pair[1].0))
+    }
+    let tensors = tensors.iter().enumerate().filter(|(_, tensor)| !tensor.spec().is_empty());
+    find(tensors.clone().map(|(place, tensor)| (place, tensor.extent())))?;
+    // They may only be interleaved, as two columns of one matrix are.
+    find(tensors.flat_map(|(place, tensor)| tensor.addresses().map(move |run| (place, run))))
 }
 
 fn borrow(object: &Bound<'_, PyAny>, name: &dyn Display) -> PyResult<Borrowed> {
@@ -128,6 +139,12 @@ fn capsule<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
             None => format!("of DLPack type {device_type}"),
         };
         return Err(invalid(format!("it is on the device {device}; move it to the CPU")).into());
+    }
+    // PyTorch exports such a view's memory, whose signs are the opposite of its values'.
+    if let Some(is_negated) = object.getattr_opt(intern!(py, "is_neg"))?
+        && is_negated.call0()?.is_truthy()?
+    {
+        return Err(invalid("it is a negated view; call resolve_neg() on it").into());
     }
     // PyTorch does not export a parameter, but only a detached view of the same memory.
     let object = match object.getattr_opt(intern!(py, "requires_grad"))? {

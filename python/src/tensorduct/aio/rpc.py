@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, ClassVar
 
-from .. import _native, _rpc_common
+from .. import _exit, _native, _rpc_common
 from .._closing import AsyncClosing
 from .._cluster import AddressLike
 from .._endpoint import BaseEndpoint
@@ -86,7 +86,7 @@ class Server(AsyncClosing):
     def __init__(self, native: _native.RpcServer, methods: Mapping[str, Handler]) -> None:
         self._native = native
         self._methods = list(methods.items())
-        _rpc_common.close_at_exit(native)
+        _exit.note_server(native)
         serving = asyncio.create_task(self._serve())
         self._running.add(serving)
         serving.add_done_callback(self._running.discard)

@@ -1,12 +1,13 @@
 """Graphs, samplers and subgraphs. They use no network, so a forked child may use them."""
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
-from .. import _native
+from .. import _forks, _native
 from .._cluster import FilePath
 from .._message import TensorLike
 from .._native import Tensor
@@ -192,8 +193,20 @@ class Sampler:
         with its destinations. `self_loops` adds a loop to each destination that drew none.
         """
         limits = [None if fanout == -1 else fanout for fanout in fanouts]
-        self._native = _native.Sampler(graph._native, limits, seed, keep_nodes, self_loops)
+        self._new = lambda seed: _native.Sampler(
+            graph._native, limits, seed, keep_nodes, self_loops
+        )
+        self._seed = seed
+        # A forked child has its own, as a thread of its parent's may have been in the other.
+        self._by_process = {_forks.lineage(): self._new(seed)}
 
     def sample(self, seeds: Ids) -> Subgraph:
-        """Samples the neighbourhood of `seeds`, without holding the GIL."""
-        return Subgraph(self._native.sample(seeds), {})
+        """Samples the neighbourhood of `seeds`, without holding the GIL.
+
+        Each forked child, such as a data loader's worker, draws differently from the others.
+        """
+        lineage = _forks.lineage()
+        if lineage not in self._by_process:
+            seed = random.Random(repr((self._seed, lineage))).getrandbits(64)
+            self._by_process.setdefault(lineage, self._new(seed))
+        return Subgraph(self._by_process[lineage].sample(seeds), {})

@@ -95,17 +95,18 @@ class DiLoCo(Closing):
 
     def outer_step(self) -> None:
         """Takes an outer step now. All sites must, as when training ends between two."""
-        steps = self._steps_in_round
-        moved = self._flat_weights().neg_().add_(self._weights)
+        step = self._step + self._steps_in_round
+        moved = self._moved()
         for kept, buffer in zip(self._buffers, self._model_buffers()):
             kept.copy_(buffer.detach())
         try:
             self._group.all_reduce(moved, "mean", encoding=self._encoding, feedback=self._feedback)
+            self._group.all_reduce(step, "max")
             # Each product is rounded before it is added, so every processor gets the same bits.
             self._momentum.mul_(self._outer_momentum).add_(moved)
             moved.add_(self._momentum * self._outer_momentum)
             self._weights.sub_(moved.mul_(self._outer_lr))
-            self._step += steps
+            self._step.copy_(step)
             if self._buffers:
                 self._retry(lambda: self._group.broadcast(self._buffers, self._group.ranks[0]))
             has_newcomers = self._group.sync(self._state()).newcomers
@@ -181,17 +182,29 @@ class DiLoCo(Closing):
             tensor.copy_(state[name])
 
     def _flat_weights(self) -> torch.Tensor:
-        sizes = [parameter.numel() for parameter in self._trained]
-        flat = torch.empty(sum(sizes), dtype=torch.float32, device="cpu")
-        for piece, parameter in zip(flat.split(sizes), self._trained):
-            piece.view(parameter.shape).copy_(parameter.detach())
+        size = sum(parameter.numel() for parameter in self._trained)
+        flat = torch.empty(size, dtype=torch.float32, device="cpu")
+        for piece, parameter in zip(self._pieces(flat), self._trained):
+            piece.copy_(parameter.detach())
         return flat
+
+    def _pieces(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """A view of `flat` for each trained parameter, in its shape."""
+        pieces = flat.split([parameter.numel() for parameter in self._trained])
+        return [piece.view(parameter.shape) for piece, parameter in zip(pieces, self._trained)]
+
+    def _moved(self) -> torch.Tensor:
+        """The model's weights at the start of the round, as it rounded them, less those of now."""
+        moved = self._flat_weights().neg_()
+        pieces = zip(self._trained, self._pieces(moved), self._pieces(self._weights))
+        for parameter, piece, start in pieces:
+            piece.add_(start.to(parameter.dtype).float())
+        return moved
 
     def _update_model(self) -> None:
         self._steps_in_round = 0
-        pieces = self._weights.split([parameter.numel() for parameter in self._trained])
         with torch.no_grad():
-            for parameter, piece in zip(self._trained, pieces):
-                parameter.copy_(piece.view(parameter.shape))
+            for parameter, piece in zip(self._trained, self._pieces(self._weights)):
+                parameter.copy_(piece)
             for buffer, kept in zip(self._model_buffers(), self._buffers):
                 buffer.copy_(kept)

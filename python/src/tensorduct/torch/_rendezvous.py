@@ -4,14 +4,16 @@ They pass their addresses through PyTorch's store. That is not encrypted, so it 
 and an address that was tampered with only leads to a peer that fails the handshake.
 """
 
+import hashlib
 import os
 import re
 import secrets
 import socket
+import time
 import weakref
 from typing import Any, ClassVar
 
-from .. import Endpoint, Group, InvalidInput
+from .. import Endpoint, Group, InvalidInput, TimedOut
 
 ADDRESS_VARIABLE = "TENSORDUCT_ADDRESS"
 PORTS_VARIABLE = "TENSORDUCT_PORTS"
@@ -46,21 +48,44 @@ class Node:
 
     def join(self, store: Any, rank: int, size: int, timeout: float) -> Group:
         """Returns once all ranks have joined."""
-        # A store outlives a process group, and the next one may have the same name.
-        generation = store.add(f"tensorduct/joins/{rank}", 1)
-        keys = [f"tensorduct/{generation}/{other}" for other in range(size)]
-        store.set(keys[rank], f"{secrets.token_hex(8)} {self.address}")
-        entries = [store.get(key).decode().split(" ", 1) for key in keys]
+        name, addresses = _exchange(store, rank, size, self.address, timeout)
         return Group.join(
             self.endpoint,
             self.listener.address,
-            meet=[address for other, (_, address) in enumerate(entries) if other != rank],
+            meet=addresses[:rank] + addresses[rank + 1 :],
             size=size,
             rank=rank,
-            name=f"torch-{entries[0][0]}",
+            name=f"torch-{name}",
             timeout=timeout,
             join_timeout=timeout,
         )
+
+
+def _exchange(
+    store: Any, rank: int, size: int, address: str, timeout: float
+) -> tuple[str, list[str]]:
+    """A name that no other group has had, and each rank's address.
+
+    A store outlives a process group and even its processes, so an entry may be an old one. Each
+    entry has a random part, and the entries count only once all ranks have seen the same.
+    """
+    started = time.monotonic()
+    entry_keys = [f"tensorduct/entry/{other}" for other in range(size)]
+    store.set(entry_keys[rank], f"{secrets.token_hex(8)} {address}")
+    while True:
+        awaited = entry_keys
+        if store.check(entry_keys):
+            entries = store.multi_get(entry_keys)
+            name = hashlib.sha256(b"\n".join(entries)).hexdigest()[:16]
+            awaited = [f"tensorduct/seen/{name}/{other}" for other in range(size)]
+            store.set(awaited[rank], "")
+            if store.check(awaited):
+                return name, [entry.decode().split(" ", 1)[1] for entry in entries]
+        waited = time.monotonic() - started
+        if waited > timeout:
+            missing = [other for other, key in enumerate(awaited) if not store.check([key])]
+            raise TimedOut(f"the ranks {missing} did not join within {timeout:g} s")
+        time.sleep(min(0.002 + waited / 10, 0.5))
 
 
 def _ports() -> tuple[int, int] | None:
