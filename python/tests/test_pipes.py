@@ -107,8 +107,8 @@ def test_a_close_that_timed_out_goes_on_when_it_is_called_again(pipes):
 def test_closing_ends_the_wait_of_another_thread(endpoint, pipes):
     listener = endpoint.listen("127.0.0.1:0")
     with ThreadPoolExecutor() as pool:
-        for handle, wait in [(pipes[0], pipes[0].recv), (listener, listener.accept)]:
-            waiting = pool.submit(wait)
+        for handle, call in [(pipes[0], pipes[0].recv), (listener, listener.accept)]:
+            waiting = pool.submit(call)
             handle.close()
             assert isinstance(waiting.exception(), td.Closed)
             handle.close()

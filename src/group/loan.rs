@@ -78,7 +78,8 @@ impl Drop for Loan<'_> {
         while self.copy_some() {}
         if let Some(read) = self.read.upgrade() {
             for tensor in lock(&read).iter_mut() {
-                if let Ok(copy) = tensor.as_bytes().and_then(|bytes| copy_of(tensor.spec(), bytes)) {
+                if let Ok(copy) = tensor.as_bytes().and_then(|bytes| copy_of(tensor.spec(), bytes))
+                {
                     *tensor = copy.freeze();
                 }
             }

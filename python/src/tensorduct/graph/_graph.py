@@ -193,9 +193,11 @@ class Sampler:
         with its destinations. `self_loops` adds a loop to each destination that drew none.
         """
         limits = [None if fanout == -1 else fanout for fanout in fanouts]
-        self._new = lambda seed: _native.Sampler(
-            graph._native, limits, seed, keep_nodes, self_loops
-        )
+
+        def new(seed: int) -> _native.Sampler:
+            return _native.Sampler(graph._native, limits, seed, keep_nodes, self_loops)
+
+        self._new = new
         self._seed = seed
         # A forked child has its own, as a thread of its parent's may have been in the other.
         self._by_process = {_forks.lineage(): self._new(seed)}
