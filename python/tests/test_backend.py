@@ -293,3 +293,8 @@ def test_under_torchrun_one_word_is_enough_and_the_ports_are_confined(tmp_path):
     environment = os.environ | {"TENSORDUCT_PORTS": "21000-21099"}
     done = run(command, env=environment)
     assert (done.returncode, done.stdout) == (0, "2.0 2.0 "), done.stderr
+
+
+def test_the_int8_hook_asks_for_its_state():
+    with pytest.raises(td.InvalidInput, match="pass an Int8State"):
+        int8_hook(None, None)

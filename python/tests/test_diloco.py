@@ -111,8 +111,11 @@ def test_founders_start_from_the_checkpoint_that_has_got_furthest():
         state = diloco.state_dict()
     addresses = [free_address() for _ in range(2)]
     assert on_ranks(2, resume, addresses, state) == [(4, model[2].weight.tolist())] * 2
+    other = nn.Linear(1, 1)
     with pytest.raises(td.InvalidInput, match="not that of a DiLoCo with this model"):
-        start(0, addresses, nn.Linear(1, 1), optimizer, state=state)
+        start(0, addresses, other, torch.optim.SGD(other.parameters()), state=state)
+    with pytest.raises(td.InvalidInput, match="none of the model's parameters"):
+        start(0, addresses, other, optimizer)
 
 
 def end_unevenly(_, site, addresses):

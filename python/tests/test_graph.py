@@ -55,6 +55,21 @@ def test_a_subgraph_has_pygs_edge_index_and_can_be_pickled():
         Sampler(graph(), [3]).sample([50])
 
 
+def test_a_data_loaders_spawned_workers_each_draw_differently():
+    sampler = Sampler(graph(), [2, 2], self_loops=False)
+    loader = torch.utils.data.DataLoader(
+        [3, 4, 5] * 2,
+        batch_size=3,
+        collate_fn=sampler.sample,
+        num_workers=2,
+        multiprocessing_context="spawn",
+    )
+    first, second = loader
+    check_edges(first)
+    check_edges(second)
+    assert not np.array_equal(first.blocks[0].edge_ids, second.blocks[0].edge_ids)
+
+
 def send_subgraphs(_, rank, address):
     sampler = Sampler(graph(), [4, 4], seed=rank)
     with Sender.connect(td.Endpoint(), address, rank=rank) as sender:

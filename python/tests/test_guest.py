@@ -287,3 +287,12 @@ def test_events_reach_logging(caplog):
     finally:
         logging.getLogger().removeHandler(handler)
     assert ("tensorduct", logging.WARNING, "a one-way call failed") in caplog.record_tuples
+
+
+def test_asyncio_and_torch_are_imported_at_their_first_use():
+    program = """
+        import sys
+        assert "torch" not in sys.modules and not hasattr(td, "nothing")
+        print(td.aio.rpc.serve.__name__, td.torch.DiLoCo.__name__)
+    """
+    assert output_of(script(program)) == "serve DiLoCo\n"

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import tensorduct as td
@@ -128,6 +130,13 @@ def test_an_embedding_learns_as_pytorchs_own_does(kv):
         optimizer.zero_grad()
     with torch.no_grad():
         torch.testing.assert_close(remote(torch.arange(10)), local.weight)
+
+
+def test_an_embedding_says_why_it_cannot_be_copied(kv):
+    module = Embedding(kv.create(TableSpec("t", (5, 2), rule=Sgd(1))))
+    assert module([4]).shape == (1, module.embedding_dim) and module.num_embeddings == 5
+    with pytest.raises(TypeError, match="weights are in the table 't'"):
+        copy.deepcopy(module)
 
 
 def test_an_embedding_needs_an_optimizer_and_reports_a_push_that_failed(kv):

@@ -183,6 +183,17 @@ def test_an_unreachable_server_is_named():
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(td.Unreachable, match=str(silent.getsockname()[1])):
             td.Endpoint(connect_timeout=0.1).connect(silent.getsockname())
+        with pytest.raises(td.TimedOut, match=f"answer from .*:{silent.getsockname()[1]}"):
+            td.Endpoint().connect(silent.getsockname(), timeout=0.05)
+
+
+def test_a_timeout_and_a_scalar_are_explained(pipes):
+    near, _far = pipes
+    with pytest.raises(td.InvalidInput, match=r"numpy\.float32"):
+        near.send({"sum": np.float32(1)})
+    near.send(metadata="unread")
+    with pytest.raises(td.TimedOut, match="to take every message"):
+        near.flush(0.05)
 
 
 def test_a_queue_gives_each_senders_messages_and_takes_replies(endpoint):

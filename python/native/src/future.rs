@@ -106,10 +106,18 @@ impl Future {
     }
 
     /// Waits for up to `timeout`, and returns the result. If that takes longer, it goes on.
-    fn result(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
+    /// `awaited` says in the error what had yet to happen.
+    #[pyo3(signature = (timeout, awaited = None))]
+    fn result(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Seconds>,
+        awaited: Option<&str>,
+    ) -> PyResult<Py<PyAny>> {
         if !self.wait(py, timeout)? {
             let Seconds(timeout) = timeout.expect("a wait without one ends only when it is done");
-            let text = format!("the wait reached its timeout of {timeout:?}");
+            let awaited = awaited.map_or(String::new(), |awaited| format!(" for {awaited}"));
+            let text = format!("the wait{awaited} reached its timeout of {timeout:?}");
             return Err(Failure::from(Error::new(ErrorKind::TimedOut, text)).into());
         }
         let state = &self.task.value()?.state;
@@ -131,8 +139,14 @@ impl Future {
     }
 
     /// As `result`, but if the wait ends early then so does the future.
-    fn run(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Py<PyAny>> {
-        self.result(py, timeout).inspect_err(|_| self.cancel(py))
+    #[pyo3(signature = (timeout, awaited = None))]
+    fn run(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Seconds>,
+        awaited: Option<&str>,
+    ) -> PyResult<Py<PyAny>> {
+        self.result(py, timeout, awaited).inspect_err(|_| self.cancel(py))
     }
 
     /// Drops the work, unless it is done.

@@ -5,6 +5,9 @@ one. Their calls block, and `tensorduct.aio` has pipes and RPC for asyncio. `ten
 all that knows PyTorch.
 """
 
+import importlib
+from types import ModuleType
+
 from . import graph, kv, queue, rpc
 from ._cluster import Address, Hosts, Peer, Rank, generate_key
 from ._endpoint import Endpoint, Listener
@@ -84,3 +87,10 @@ __all__ = [
     "queue",
     "rpc",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These take long to import, and PyTorch may be missing.
+    if name in ("aio", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -87,16 +87,23 @@ class Endpoint(BaseEndpoint, Closing):
     def connect(
         self, address: AddressLike, *, service: str = "", timeout: float | None = None
     ) -> Pipe:
-        """Opens a pipe. The server may start later, within the endpoint's `connect_timeout`."""
-        return Pipe(self._native.connect(target(address), service).run(timeout))
+        """Opens a pipe to the listener that has this address and the name `service`.
+
+        The server may start later, within the endpoint's `connect_timeout`.
+        """
+        future = self._native.connect(target(address), service)
+        return Pipe(future.run(timeout, _answer_from(address)))
 
     def listen(self, address: AddressLike, *, service: str = "") -> "Listener":
-        """Listens on a UDP address, which several services may share. Port 0 picks a free port."""
+        """Listens on a UDP address. Port 0 picks a free port.
+
+        Listeners whose `service` names differ may share an address.
+        """
         return Listener(self._native.listen(local(address), service).run(None))
 
     def ping(self, address: AddressLike, *, timeout: float | None = None) -> Ping:
         """Connects to `address` and times one round trip."""
-        return ping(self._native.ping(target(address)).run(timeout))
+        return ping(self._native.ping(target(address)).run(timeout, _answer_from(address)))
 
     def close(self) -> None:
         """Gives queued messages `shutdown_grace` to leave, and ends all that uses the endpoint."""
@@ -116,7 +123,7 @@ class Listener(Closing):
 
     def accept(self, timeout: float | None = None) -> Pipe:
         """Waits for the next pipe."""
-        return Pipe(self._native.accept().run(timeout))
+        return Pipe(self._native.accept().run(timeout, "a pipe"))
 
     def close(self) -> None:
         """Stops listening. Pipes that were accepted go on."""
@@ -127,6 +134,10 @@ def ping(fields: "tuple[float, _native.PeerFields, dict[str, Any]]") -> Ping:
     """The answer to a ping as the native module gives it."""
     seconds, peer, stats = fields
     return Ping(seconds, Peer(*peer), Stats(**stats))
+
+
+def _answer_from(address: AddressLike) -> str:
+    return f"an answer from {target(address)[0]!r}"
 
 
 def _credential_files(

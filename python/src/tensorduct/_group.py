@@ -94,7 +94,10 @@ class Calls(Generic[R]):
         feedback: Feedback | None = None,
         timeout: float | None = None,
     ) -> R:
-        """Replaces each element by its reduction over all members, with the same bits on all."""
+        """Replaces each element by its reduction over all members, with the same bits on all.
+
+        `op` is "sum", "mean", "product", "min", "max", "bit_and", "bit_or" or "bit_xor".
+        """
         group = self._native.with_options(encoding, feedback, timeout)
         return self._finish(group.all_reduce(_labelled(tensors), op))
 

@@ -19,6 +19,7 @@ from ._message import (
 from ._stats import Stats
 
 ABANDONED = "an exception ended its use"
+_ALL_TAKEN = "the peer's program to take every message"
 
 
 class Pipe(Closing):
@@ -49,7 +50,8 @@ class Pipe(Closing):
         The tensors are not copied. Do not write to them until the result's `wait`, or `flush` or
         `close`, has returned. With a lossy `encoding`, the float32 tensors travel in that.
         """
-        return Sent(self._native.send(outgoing(tensors, metadata, encoding)).run(timeout))
+        future = self._native.send(outgoing(tensors, metadata, encoding))
+        return Sent(future.run(timeout, "the peer's program to take earlier messages"))
 
     def recv(self, timeout: float | None = None, *, into: Named | None = None) -> Message | None:
         """The next message, or None if the peer has finished.
@@ -59,11 +61,11 @@ class Pipe(Closing):
         the message may still land in them, and the next `recv` returns it.
         """
         future = self._native.recv() if into is None else self._native.recv_into(pairs(into))
-        return incoming(future.run(timeout))
+        return incoming(future.run(timeout, "a message"))
 
     def peek(self, timeout: float | None = None) -> Descriptor | None:
         """What the next message holds, which stays next in line. None if the peer has finished."""
-        return descriptor(self._native.peek().run(timeout))
+        return descriptor(self._native.peek().run(timeout, "a message"))
 
     def refuse(self, reason: str, timeout: float | None = None) -> None:
         """Drops the next message and stops its upload. The peer's next `flush` or `close` fails."""
@@ -71,7 +73,7 @@ class Pipe(Closing):
 
     def flush(self, timeout: float | None = None) -> None:
         """Waits until the peer's program has taken every message that was sent."""
-        self._native.flush().run(timeout)
+        self._native.flush().run(timeout, _ALL_TAKEN)
 
     def finish(self) -> None:
         """Tells the peer that no more messages follow. Its own can still be received."""
@@ -82,7 +84,7 @@ class Pipe(Closing):
 
         After a timeout, calling it again goes on waiting.
         """
-        self._native.close().run(timeout)
+        self._native.close().run(timeout, _ALL_TAKEN)
 
     def abort(self, reason: str) -> None:
         """Ends both directions now. The peer gets `Aborted`, with `reason`."""

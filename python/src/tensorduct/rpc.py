@@ -156,6 +156,9 @@ def serve(
     A handler takes the request and returns the reply, whose tensors it must then leave alone. A
     generator serves a stream: it takes the request and an iterator of inputs, and yields outputs.
     A handler is never interrupted, so a long one should look at `context().is_cancelled`.
+
+    Calls fail with `Overloaded` while `max_calls` are in progress, or their requests hold
+    `max_bytes`. Servers whose `service` names differ may share an address.
     """
     for name, handler in methods.items():
         if inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler):

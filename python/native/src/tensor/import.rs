@@ -120,7 +120,7 @@ fn overlap(tensors: &[Writable]) -> Option<(usize, usize)> {
 fn borrow(object: &Bound<'_, PyAny>, name: &dyn Display) -> PyResult<Borrowed> {
     let py = object.py();
     if !object.hasattr(intern!(py, "__dlpack__"))? {
-        let kind = object.get_type().name()?;
+        let kind = object.get_type().fully_qualified_name()?;
         return Err(refuse(name, format!("it is of type {kind}, and not a tensor with DLPack")));
     }
     let managed = capsule(object)

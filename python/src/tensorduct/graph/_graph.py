@@ -1,9 +1,10 @@
 """Graphs, samplers and subgraphs. They use no network, so a forked child may use them."""
 
+import itertools
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -82,6 +83,9 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graph.from_csr, self.to_csr()
 
 
 @dataclass(frozen=True)
@@ -190,25 +194,35 @@ class Sampler:
         """Each of `fanouts` is the most edges that a node keeps in one hop, or -1 for all.
 
         The input layer's comes first, as in DGL. With `keep_nodes`, each block's sources begin
-        with its destinations. `self_loops` adds a loop to each destination that drew none.
+        with its destinations. `self_loops` adds a loop to each destination that drew none. The same
+        `seed` gives the same series of draws.
         """
-        limits = [None if fanout == -1 else fanout for fanout in fanouts]
-
-        def new(seed: int) -> _native.Sampler:
-            return _native.Sampler(graph._native, limits, seed, keep_nodes, self_loops)
-
-        self._new = new
+        self._graph = graph
+        self._fanouts = list(fanouts)
         self._seed = seed
+        self._options = {"keep_nodes": keep_nodes, "self_loops": self_loops}
+        self._copies = itertools.count()
         # A forked child has its own, as a thread of its parent's may have been in the other.
-        self._by_process = {_forks.lineage(): self._new(seed)}
+        self._by_process = {_forks.lineage(): self._new_native(seed)}
 
     def sample(self, seeds: Ids) -> Subgraph:
         """Samples the neighbourhood of `seeds`, without holding the GIL.
 
-        Each forked child, such as a data loader's worker, draws differently from the others.
+        Each forked or pickled copy of a sampler, such as a data loader's worker has, draws
+        differently. Its draws depend only on `seed`, and on how many copies came before it.
         """
         lineage = _forks.lineage()
         if lineage not in self._by_process:
-            seed = random.Random(repr((self._seed, lineage))).getrandbits(64)
-            self._by_process.setdefault(lineage, self._new(seed))
+            self._by_process.setdefault(lineage, self._new_native(self._seed_for(lineage)))
         return Subgraph(self._by_process[lineage].sample(seeds), {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        seed = self._seed_for((_forks.lineage(), next(self._copies)))
+        return partial(Sampler, self._graph, self._fanouts, seed=seed, **self._options), ()
+
+    def _seed_for(self, copy: object) -> int:
+        return random.Random(repr((self._seed, copy))).getrandbits(64)
+
+    def _new_native(self, seed: int) -> _native.Sampler:
+        limits = [None if fanout == -1 else fanout for fanout in self._fanouts]
+        return _native.Sampler(self._graph._native, limits, seed, **self._options)

@@ -17,7 +17,7 @@ class DiLoCo(Closing):
 
     Each site runs its own loop with its own data. After every `inner_steps` steps of `optimizer`,
     the sites average how far their weights have moved, and all take the same *outer step* of SGD
-    with Nesterov momentum. Sites may die, leave and join at any time.
+    with Nesterov momentum. Sites may die, leave and join, as long as more than half stay.
 
         with DiLoCo(model, optimizer, meet=["a:30050", "b:30050"], size=4) as diloco:
             while diloco.step < steps:
@@ -55,6 +55,9 @@ class DiLoCo(Closing):
         self._trained = [p for p in model.parameters() if p.requires_grad]
         if not self._trained:
             raise InvalidInput("the model has no parameter that requires a gradient")
+        optimized = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        if not any(id(parameter) in optimized for parameter in self._trained):
+            raise InvalidInput("the optimizer has none of the model's parameters")
         self._frozen = [p for p in model.parameters() if not p.requires_grad]
         self._model = model
         self._inner_steps = inner_steps

@@ -1,6 +1,8 @@
 """An embedding whose weights are a table of the KV store."""
 
 import collections
+import math
+from typing import NoReturn
 
 import torch
 
@@ -27,7 +29,10 @@ class Embedding(torch.nn.Module):
         push_encoding: Encoding | None = None,
         pull_encoding: Encoding | None = None,
     ) -> None:
-        """With `freeze`, nothing is pushed. Otherwise the table's rule must take gradients."""
+        """With `freeze`, nothing is pushed. Otherwise the table's rule must take gradients.
+
+        Gradients travel in `push_encoding`, and rows in `pull_encoding`. Both default to exact.
+        """
         super().__init__()
         if not freeze and table.rule in ("add", "assign"):
             raise InvalidInput(
@@ -36,12 +41,14 @@ class Embedding(torch.nn.Module):
             )
         self.table = table
         self.freeze = freeze
+        self.num_embeddings, self.embedding_dim = table.shape[0], math.prod(table.shape[1:])
         self._push_encoding = push_encoding
         self._pull_encoding = pull_encoding
         self._pushes: collections.deque[Ack] = collections.deque()
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """A row for each of `ids`, which may have any shape, on the device of `ids`."""
+        ids = torch.as_tensor(ids)
         while len(self._pushes) > _UNCHECKED_PUSHES:
             self._pushes.popleft().wait()
         distinct, places = ids.unique(return_inverse=True)
@@ -57,6 +64,12 @@ class Embedding(torch.nn.Module):
         gradient, rows.grad = rows.grad, None
         assert gradient is not None
         self._pushes.append(self.table.push(ids, gradient, encoding=self._push_encoding))
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"an Embedding cannot be copied or pickled, as its weights are in the table "
+            f"{self.table.name!r}; save the model's state_dict(), and the table with Client.save"
+        )
 
     def extra_repr(self) -> str:
         """Describes the table."""

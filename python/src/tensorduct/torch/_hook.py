@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 
-from .. import Feedback
+from .. import Feedback, InvalidInput
 from ._backend import collectives_of
 
 
@@ -33,6 +33,8 @@ def int8_hook(state: Int8State, bucket: GradBucket) -> torch.futures.Future[torc
 
     What rounding loses is added to the next step's gradients. All ranks get the same bits.
     """
+    if not isinstance(state, Int8State):
+        raise InvalidInput("pass an Int8State: model.register_comm_hook(Int8State(), int8_hook)")
     buffer = bucket.buffer()
     if buffer.is_sparse:
         work = state._collectives.allreduce([buffer.div_(state._collectives._size)])
