@@ -96,6 +96,34 @@ def test_a_site_that_dies_or_freezes_catches_up_and_all_end_with_the_same_bits(f
             site.kill()
 
 
+def late_or_early(link, site, addresses):
+    """Site 0 founds the group alone. Each gives its optimizer's state as site 1 joins."""
+    model, _ = new_model(site)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.001 * (site + 1))
+    options = {"listen": addresses[site], "meet": addresses[:site], "size": 1, "inner_steps": 3}
+    with DiLoCo(model, optimizer, may_found=site == 0, **options) as diloco:
+        while diloco.group.size < 2 and site == 0:
+            take_step(model, optimizer, diloco.step)
+            if diloco.step == 3:
+                link.send("training")
+        state = optimizer.state_dict()["state"].values()
+        state = [{key: value.tolist() for key, value in own.items()} for own in state]
+        return state, optimizer.param_groups[0]["lr"]
+
+
+def test_a_newcomer_starts_from_a_members_optimizer_state_and_keeps_its_settings():
+    addresses = [free_address() for _ in range(2)]
+    sites = [Child(late_or_early, 0, addresses)]
+    try:
+        assert sites[0].recv() == "training"
+        sites.append(Child(late_or_early, 1, addresses))
+        (given, _), (taken, rate) = [site.result() for site in sites]
+        assert given == taken and taken[0]["step"] >= 3 and rate == 0.002
+    finally:
+        for site in sites:
+            site.kill()
+
+
 def resume(_, site, addresses, state):
     model, optimizer = new_model(site)
     with start(site, addresses, model, optimizer, state=state if site == 1 else None) as diloco:

@@ -5,11 +5,15 @@ from typing import Any, Literal
 
 import torch
 
-from .. import Endpoint, Evicted, Feedback, Group, InvalidInput, PeerLost
+from .. import Closed, Endpoint, Evicted, Feedback, Group, InvalidInput, PeerLost
 from .._closing import Closing
 from .._cluster import Addresses, AddressLike
 from .._endpoint import BaseEndpoint
 from .._threads import logger
+from . import _optimizer_state
+
+# Far from any tag that a program would choose for its own messages in the group.
+_OPTIMIZER_TAG = 2**63 - 1
 
 
 class DiLoCo(Closing):
@@ -60,6 +64,7 @@ class DiLoCo(Closing):
             raise InvalidInput("the optimizer has none of the model's parameters")
         self._frozen = [p for p in model.parameters() if not p.requires_grad]
         self._model = model
+        self._optimizer = optimizer
         self._inner_steps = inner_steps
         self._outer_lr = outer_lr
         self._outer_momentum = outer_momentum
@@ -112,9 +117,7 @@ class DiLoCo(Closing):
             self._step.copy_(step)
             if self._buffers:
                 self._retry(lambda: self._group.broadcast(self._buffers, self._group.ranks[0]))
-            has_newcomers = self._group.sync(self._state()).newcomers
-            if has_newcomers:
-                logger.info("DiLoCo: the ranks %s have joined", has_newcomers)
+            self._sync()
         except Evicted as error:
             logger.warning("DiLoCo: this site is out of the group, and joins again: %s", error)
             return self._join()
@@ -137,7 +140,7 @@ class DiLoCo(Closing):
             try:
                 if self._group.rank is not None:
                     self._retry(self._copy_furthest_founder)
-                self._group.sync(self._state())
+                self._sync()
                 break
             except (Evicted, PeerLost) as error:
                 logger.warning("DiLoCo: joining has failed, and is tried again: %s", error)
@@ -146,6 +149,29 @@ class DiLoCo(Closing):
             for parameter, kept in zip(self._frozen, self._frozen_on_cpu):
                 parameter.copy_(kept)
         self._update_model()
+
+    def _sync(self) -> None:
+        """Admits newcomers. Each also starts from one member's inner optimizer.
+
+        A new Adam takes far larger steps for rare features than one that has seen the training.
+        """
+        outcome = self._group.sync(self._state())
+        if not outcome.newcomers:
+            return
+        logger.info("DiLoCo: the ranks %s have joined", outcome.newcomers)
+        giver = next(rank for rank in outcome.contributors if rank not in outcome.newcomers)
+        if self._group.rank == giver:
+            packed = _optimizer_state.pack(self._optimizer)
+            for newcomer in outcome.newcomers:
+                self._group.start.send(packed, newcomer, _OPTIMIZER_TAG)
+        elif self._group.rank in outcome.newcomers:
+            try:
+                received = self._group.recv(giver, _OPTIMIZER_TAG).tensors
+            except (PeerLost, Closed) as error:
+                if not self._group.is_open:
+                    raise
+                return logger.warning("DiLoCo: this site keeps its own optimizer state: %s", error)
+            _optimizer_state.load(self._optimizer, *map(torch.from_dlpack, received))
 
     def _copy_furthest_founder(self) -> None:
         outcome = self._group.all_gather(self._step)
