@@ -7,10 +7,11 @@ use tensorduct::{Config, Congestion, Credentials, Limits};
 
 use crate::{
     arguments::Settings,
+    closable::Closable,
     cluster::{Target, is_known_as, peer_fields},
     error::{OrRaise, invalid},
     future::Future,
-    handle::{Closable, Handle},
+    handle::Handle,
     network::Network,
     pipe::{Pipe, Stats},
 };

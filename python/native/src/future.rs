@@ -84,6 +84,19 @@ impl Future {
     }
 }
 
+impl<T> Handle<T> {
+    /// A future of `work` on a clone of the value.
+    pub fn run<F, R>(&self, work: impl FnOnce(T) -> F) -> PyResult<Future>
+    where
+        T: Clone,
+        F: std::future::Future<Output = Result<R, Failure>> + Send + 'static,
+        R: Output,
+    {
+        let (value, network) = self.get()?;
+        Ok(Future::new(network, work(value.clone())))
+    }
+}
+
 #[pymethods]
 impl Future {
     /// Waits for up to `timeout`, and says whether it is done. If not, it goes on.

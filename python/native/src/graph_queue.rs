@@ -8,11 +8,12 @@ use tensorduct::{
 
 use crate::{
     arguments::Seconds,
+    closable::Closable,
     cluster::Target,
     endpoint::Endpoint,
     future::Future,
     graph::Subgraph,
-    handle::{Closable, Handle},
+    handle::Handle,
     tensor::{Received, input},
 };
 

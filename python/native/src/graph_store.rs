@@ -5,10 +5,11 @@ use tensorduct::graph::{self, Domain, StoreSpec};
 
 use crate::{
     arguments::Seconds,
+    closable::Closable,
     error::{Failure, OrRaise, invalid},
     future::Future,
     graph::Graph,
-    handle::{Closable, Handle},
+    handle::Handle,
     network::Network,
     shared_tensor::SharedTensor,
     tensor::{PythonDType, input},

@@ -9,13 +9,8 @@ use tensorduct::{
 };
 
 use crate::{
-    arguments::Settings,
-    cluster::is_known_as,
-    endpoint::Endpoint,
-    future::Future,
-    handle::{Closable, Handle},
-    kv_spec::TableSpec,
-    shared_tensor::SharedTensor,
+    arguments::Settings, closable::Closable, cluster::is_known_as, endpoint::Endpoint,
+    future::Future, handle::Handle, kv_spec::TableSpec, shared_tensor::SharedTensor,
 };
 
 #[pyclass(frozen, weakref)]

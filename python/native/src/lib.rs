@@ -8,6 +8,7 @@
 
 mod arguments;
 mod bell;
+mod closable;
 mod cluster;
 mod endpoint;
 mod error;

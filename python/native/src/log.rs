@@ -15,22 +15,16 @@ use tracing::{
     subscriber::Interest,
 };
 
-use crate::{lock, mailbox::mailbox};
+use crate::{
+    lock,
+    mailbox::{Line, mailbox},
+};
 
 /// How many events may wait while Python is busy: a few megabytes.
 const MAX_WAITING: usize = 16_384;
 
 /// The least level that Python wants, in its own numbers.
 static LEAST_LEVEL: AtomicI32 = AtomicI32::new(0);
-
-/// An event's level, its time in seconds since 1970, and its text.
-type Line = (i32, f64, String);
-
-#[derive(Default)]
-pub struct Log {
-    lines: Vec<Line>,
-    dropped: u64,
-}
 
 /// Sets the least level of the events to keep. The first call starts collecting them.
 #[pyfunction]

@@ -10,7 +10,7 @@ use dlpark::python::ImportedDlpack;
 use pyo3::prelude::*;
 use tokio::sync::Notify;
 
-use crate::{lock, log::Log};
+use crate::lock;
 
 static MAILBOX: LazyLock<ArcSwap<Mailbox>> = LazyLock::new(ArcSwap::default);
 
@@ -27,6 +27,15 @@ pub struct Mailbox {
     pub close_endpoints: Arc<Notify>,
     /// 0 until the exit begins.
     pub exit_stage: AtomicU8,
+}
+
+/// An event's level, its time in seconds since 1970, and its text.
+pub type Line = (i32, f64, String);
+
+#[derive(Default)]
+pub struct Log {
+    pub lines: Vec<Line>,
+    pub dropped: u64,
 }
 
 pub fn mailbox() -> Arc<Mailbox> {

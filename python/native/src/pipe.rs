@@ -5,9 +5,10 @@ use pyo3::prelude::*;
 use tensorduct::{Descriptor, Error, ErrorKind, RecvHalf, SendHalf, TensorMut};
 
 use crate::{
+    closable::Closable,
     cluster::{PeerFields, peer_fields},
     future::Future,
-    handle::{Closable, Handle},
+    handle::Handle,
     message::{Outgoing, describe, incoming},
     network::Network,
     tensor::Outputs,

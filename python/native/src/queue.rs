@@ -9,10 +9,11 @@ use tensorduct::{
 
 use crate::{
     arguments::Seconds,
+    closable::{Closable, Exclusive, Shared},
     cluster::Target,
     endpoint::Endpoint,
     future::Future,
-    handle::{Closable, Exclusive, Handle, Shared},
+    handle::Handle,
     message::{Outgoing, incoming},
 };
 

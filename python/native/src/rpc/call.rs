@@ -12,10 +12,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::Value;
 use crate::{
+    closable::Closable,
     cluster::{PeerFields, peer_fields},
     error::{Failure, invalid},
     future::Future,
-    handle::{Closable, Handle},
+    handle::Handle,
     lock,
     network::Network,
 };

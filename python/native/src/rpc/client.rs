@@ -9,11 +9,12 @@ use tensorduct::{
 use super::{Call, Request, Value};
 use crate::{
     arguments::Seconds,
+    closable::Closable,
     cluster::Target,
     endpoint::Endpoint,
     error::{Failure, OrRaise},
     future::Future,
-    handle::{Closable, Handle},
+    handle::Handle,
 };
 
 #[pyclass(frozen)]

@@ -18,10 +18,11 @@ use super::{
 };
 use crate::{
     arguments::{Seconds, Settings},
+    closable::Closable,
     endpoint::Endpoint,
     error::invalid,
     future::Future,
-    handle::{Closable, Handle},
+    handle::Handle,
     lock,
 };
 
