@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorduct as td
-from processes import COMMAND, run, running, script
+from processes import COMMAND, free_address, run, running, script
 
 
 def output_of(command):
@@ -122,14 +122,17 @@ def test_the_exit_is_quiet_with_threads_in_every_wait():
     assert output_of(script(SETUP + PAIR + threads)) == "the end\n"
 
 
-@pytest.mark.parametrize("how", ["main(kept)", "main([])", "fork(main, kept)"])
+@pytest.mark.parametrize(
+    "how", ["main(kept, kept)", "main([], [])", "main(kept, [])", "fork(main, kept, kept)"]
+)
 def test_pushes_that_are_queued_at_the_exit_arrive(endpoint, how):
     source = f"""
         import multiprocessing, sys
         kept = []
-        def main(keep):
-            table = td.kv.Client.connect(td.Endpoint(), sys.argv[1]).table("t")
-            keep.append(table)
+        def main(endpoints, tables):
+            endpoints.append(td.Endpoint())
+            table = td.kv.Client.connect(endpoints[0], sys.argv[1]).table("t")
+            tables.append(table)
             for _ in range(20):
                 table.push([0], td.Tensor(bytes([1]) * 10**6, "uint8", [1, 10**6]))
         def fork(*arguments):
@@ -140,6 +143,26 @@ def test_pushes_that_are_queued_at_the_exit_arrive(endpoint, how):
     server.create(td.kv.TableSpec("t", (1, 10**6), "uint8"))
     output_of(script(source, server.address))
     assert np.asarray(td.kv.Client.connect(endpoint, server.address).table("t").pull()).min() == 20
+
+
+def test_a_group_that_is_dropped_just_before_the_exit_delivers_what_it_had_queued(endpoint):
+    address = free_address()
+    source = """
+        import sys
+        endpoint = td.Endpoint()
+        def main():
+            group = td.Group.join(endpoint, "127.0.0.1:0", sys.argv[1], 2, rank=1)
+            group.barrier()
+            group.start.send(td.Tensor(bytes([1]) * 10**8, "uint8", [10**8]), 0)
+        main()
+    """
+    with running(script(source, address)) as child:
+        with td.Group.join(endpoint, address, address, 2, rank=0) as group:
+            receiving = group.start.recv(1)
+            group.barrier()
+            received = np.asarray(receiving.wait().tensors[0])
+        assert child.wait(100) == 0
+    assert received.min() == 1
 
 
 @pytest.mark.parametrize("how", ["main()", "fork(main)", "fork(main_in_a_late_thread)"])

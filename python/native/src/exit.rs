@@ -23,6 +23,12 @@ pub fn begin_exit_stage(stage: u8) {
     mailbox().exit_stage.store(stage, SeqCst);
 }
 
+/// Whether a group or a KV client that was dropped has yet to close.
+#[pyfunction]
+pub fn is_closing_dropped() -> bool {
+    mailbox().closing.load(SeqCst) > 0
+}
+
 /// Begins to close every endpoint, also those that only their pipes keep alive.
 #[pyfunction]
 pub fn close_endpoints() {

@@ -10,6 +10,7 @@ use tensorduct::{
 
 use crate::{
     arguments::{Seconds, Settings, encoding},
+    close_on_drop::CloseOnDrop,
     cluster::Target,
     endpoint::Endpoint,
     error::invalid,
@@ -49,7 +50,7 @@ impl Feedback {
 }
 
 #[pyclass(frozen, weakref)]
-pub struct Group(Handle<group::Group>);
+pub struct Group(Handle<CloseOnDrop<group::Group>>);
 
 struct Reduction(ReduceOp);
 
@@ -68,6 +69,7 @@ impl<'py> FromPyObject<'_, 'py> for Reduction {
 
 impl Group {
     fn new(group: group::Group, network: Network) -> Self {
+        let group = CloseOnDrop::new(group, &network, |group| async move { group.leave().await });
         Self(Handle::new(group, network))
     }
 
@@ -168,15 +170,15 @@ impl Group {
         feedback: Option<&Feedback>,
         timeout: Option<Seconds>,
     ) -> PyResult<Self> {
-        let (group, network) = self.0.get()?;
-        let mut group = group.with_encoding(encoding(encoding_name)?);
+        let (member, network) = self.0.get()?;
+        let mut group = member.with_encoding(encoding(encoding_name)?);
         if let Some(Feedback(feedback)) = feedback {
             group = group.with_feedback(feedback);
         }
         if let Some(Seconds(timeout)) = timeout {
             group = group.with_timeout(timeout.max(Duration::from_millis(1)));
         }
-        Ok(Self::new(group, network.clone()))
+        Ok(Self(Handle::new(member.with(group), network.clone())))
     }
 
     fn all_reduce(&self, py: Python<'_>, tensors: Labelled<'_>, op: Reduction) -> PyResult<Future> {

@@ -7,6 +7,7 @@ use tensorduct::kv::{self, SnapshotVersion};
 
 use crate::{
     arguments::{Seconds, encoding},
+    close_on_drop::CloseOnDrop,
     cluster::Target,
     endpoint::Endpoint,
     error::OrRaise,
@@ -19,7 +20,7 @@ use crate::{
 };
 
 #[pyclass(frozen, weakref)]
-pub struct KvClient(Handle<kv::Client>);
+pub struct KvClient(Handle<CloseOnDrop<kv::Client>>);
 
 #[pymethods]
 impl KvClient {
@@ -40,6 +41,11 @@ impl KvClient {
             if let Some(Seconds(timeout)) = timeout {
                 client = client.with_timeout(timeout);
             }
+            let client = CloseOnDrop::new(client, &network, |client| async {
+                if let Err(error) = client.close().await {
+                    tracing::warn!(%error, "a KV client was dropped before a failure was seen");
+                }
+            });
             Ok(Self(Handle::new(client, network)))
         })
     }
@@ -107,7 +113,7 @@ impl KvClient {
     }
 
     fn close(&self) -> PyResult<Future> {
-        self.0.run(|client| async move { Ok(client.close().await?) })
+        self.0.run(|client| async move { Ok(kv::Client::clone(&client).close().await?) })
     }
 }
 

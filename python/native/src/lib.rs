@@ -9,6 +9,7 @@
 mod arguments;
 mod bell;
 mod closable;
+mod close_on_drop;
 mod cluster;
 mod endpoint;
 mod error;
@@ -50,7 +51,10 @@ mod _native {
         bell::Bell,
         cluster::{generate_key, load_hosts, rank_from_env},
         endpoint::{Endpoint, Listener},
-        exit::{begin_exit_stage, close_endpoints, has_open_endpoints, outlast_exit_stage},
+        exit::{
+            begin_exit_stage, close_endpoints, has_open_endpoints, is_closing_dropped,
+            outlast_exit_stage,
+        },
         future::Future,
         graph::{Graph, Sampler, Subgraph},
         graph_queue::{SubgraphReceiver, SubgraphSender},

@@ -23,6 +23,8 @@ pub struct Mailbox {
     pub running: AtomicUsize,
     /// How many of those still have a handle. The others are finishing their work.
     pub in_use: AtomicUsize,
+    /// How many groups and KV clients have been dropped, and have yet to close.
+    pub closing: AtomicUsize,
     pub open_endpoints: AtomicUsize,
     pub close_endpoints: Arc<Notify>,
     /// 0 until the exit begins.

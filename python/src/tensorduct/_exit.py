@@ -95,14 +95,20 @@ def _close_all() -> None:
         for operation, _ in _alive(_open.operations):
             operation.cancel()
         _close(_open.work, deadline)
-        deadline = time.monotonic() + _ENDPOINT_SECONDS
+        _wait_while(_native.is_closing_dropped, deadline)
+        if _native.is_closing_dropped():
+            logger.warning("a dropped group or KV client had not closed in time for the exit")
         _native.close_endpoints()
-        while _native.has_open_endpoints() and time.monotonic() < deadline:
-            time.sleep(0.005)
+        _wait_while(_native.has_open_endpoints, time.monotonic() + _ENDPOINT_SECONDS)
     finally:
         _native.begin_exit_stage(_LAST_STAGE)
         _housekeeping.stop()
         _threads.join_all(_THREAD_SECONDS)
+
+
+def _wait_while(condition: Callable[[], bool], deadline: float) -> None:
+    while condition() and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _alive(owners: "weakref.WeakKeyDictionary[Any, Any]") -> list[tuple[Any, Any]]:
