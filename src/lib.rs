@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod allowance;
 // Each store uses only a part of `barrier` and `shm`.
 #[cfg(any(feature = "graph", feature = "kv"))]
 #[cfg_attr(not(all(feature = "graph", feature = "kv")), allow(dead_code, unused_imports))]
@@ -47,7 +48,7 @@ pub use ndarray;
 
 pub use cluster::{Address, Hosts, Rank, ToAddress};
 pub use error::{Error, ErrorKind, Result, Role};
-pub use pipe::{Config, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf, Stats};
+pub use pipe::{Config, DataPath, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf, Stats};
 #[cfg(feature = "shm")]
 pub use shm::SharedTensor;
 #[cfg(feature = "safetensors")]

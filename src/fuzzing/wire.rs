@@ -7,7 +7,7 @@ use crate::{
     DType, Encoding, ErrorKind, Limits, Message, Tensor, TensorMut, TensorSpec,
     wire::{
         Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason,
-        StripeHeader,
+        SlotRecord, StripeHeader,
     },
 };
 
@@ -21,6 +21,11 @@ pub(super) fn raw_bytes(data: &[u8]) {
     }
     if let Ok(notice) = CreditNotice::decode(data) {
         assert_eq!(notice.encode(), data);
+    }
+    if let Ok(record) = SlotRecord::decode(data) {
+        let mut bytes = Vec::new();
+        record.encode(&mut bytes);
+        assert_eq!(SlotRecord::decode(&bytes).unwrap(), record);
     }
     for with_marker in [true, false] {
         let first = decode([Bytes::copy_from_slice(data)], with_marker);

@@ -44,4 +44,4 @@ pub use session::Peer;
 #[cfg(feature = "kv")]
 pub(crate) use session::Traffic;
 pub(crate) use session::Watch;
-pub use stats::{Ping, Stats};
+pub use stats::{DataPath, Ping, Stats};

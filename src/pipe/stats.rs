@@ -1,9 +1,8 @@
 //! What can be observed of a pipe and its connection.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
-use super::session::{Peer, PipeRef};
-use crate::transport::PathStats;
+use super::session::{Peer, PipeRef, Totals};
 
 /// A snapshot of one pipe's counts, and of the connection that it shares with others.
 ///
@@ -13,16 +12,34 @@ pub struct Stats {
     delivered: u64,
     received: u64,
     copied: u64,
-    path: PathStats,
-    lanes: usize,
+    totals: Totals,
+}
+
+/// The way that the tensors of large messages go. Those of 64 KiB or less always take the network.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DataPath {
+    /// Encrypted, over QUIC.
+    Network,
+    /// Through memory that only the two processes have. See
+    /// [`Config::shared_memory`](crate::Config::shared_memory).
+    SharedMemory,
+}
+
+impl fmt::Display for DataPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Network => "network",
+            Self::SharedMemory => "shared memory",
+        })
+    }
 }
 
 impl Stats {
     pub(super) fn of(pipe: &PipeRef) -> Self {
         let (delivered, received, copied) =
             pipe.change(|pipe, _| (pipe.delivered(), pipe.received(), pipe.copied()));
-        let (path, lanes) = pipe.total_path();
-        Self { delivered, received, copied, path, lanes }
+        Self { delivered, received, copied, totals: pipe.totals() }
     }
 
     /// How many of this pipe's messages the peer is known to have taken or refused.
@@ -43,57 +60,72 @@ impl Stats {
 
     /// How many connections carry the pipe now. See [`Config::lanes`](crate::Config::lanes).
     pub fn lanes(&self) -> usize {
-        self.lanes
+        self.totals.lanes
+    }
+
+    /// The way that large messages go now.
+    pub fn data_path(&self) -> DataPath {
+        if self.totals.shares_memory { DataPath::SharedMemory } else { DataPath::Network }
+    }
+
+    /// Bytes of tensors sent through shared memory, which [`bytes_sent`](Self::bytes_sent) leaves out.
+    pub fn shared_bytes_sent(&self) -> u64 {
+        self.totals.shared_bytes.sent
+    }
+
+    /// Bytes of tensors received through shared memory.
+    pub fn shared_bytes_received(&self) -> u64 {
+        self.totals.shared_bytes.received
     }
 
     /// The smoothed round trip, queues included.
     pub fn round_trip(&self) -> Duration {
-        self.path.rtt
+        self.totals.path.rtt
     }
 
     /// The shortest round trip seen.
     pub fn min_round_trip(&self) -> Duration {
-        self.path.min_rtt
+        self.totals.path.min_rtt
     }
 
     /// The largest UDP payload known to cross the path. It climbs for a few round trips.
     pub fn mtu(&self) -> usize {
-        self.path.mtu.into()
+        self.totals.path.mtu.into()
     }
 
     /// How many bytes congestion control allows in flight.
     pub fn congestion_window(&self) -> u64 {
-        self.path.window
+        self.totals.path.window
     }
 
     /// UDP payload sent, with headers and repairs.
     pub fn bytes_sent(&self) -> u64 {
-        self.path.bytes_sent
+        self.totals.path.bytes_sent
     }
 
     /// UDP payload received.
     pub fn bytes_received(&self) -> u64 {
-        self.path.bytes_received
+        self.totals.path.bytes_received
     }
 
     /// Packets sent.
     pub fn packets_sent(&self) -> u64 {
-        self.path.packets_sent
+        self.totals.path.packets_sent
     }
 
     /// Packets sent and then judged lost.
     pub fn packets_lost(&self) -> u64 {
-        self.path.packets_lost
+        self.totals.path.packets_lost
     }
 
     /// The size that the system granted this end's socket for sending.
     pub fn send_buffer(&self) -> usize {
-        self.path.send_buffer
+        self.totals.path.send_buffer
     }
 
     /// The size that the system granted this end's socket for receiving.
     pub fn receive_buffer(&self) -> usize {
-        self.path.receive_buffer
+        self.totals.path.receive_buffer
     }
 }
 

@@ -13,7 +13,7 @@ use rustls::{
 };
 use zeroize::Zeroizing;
 
-use super::{ClusterKey, Identity, derive, explain, file, pem, verify::Trust};
+use super::{ClusterKey, Identity, cipher, derive, explain, file, pem, verify::Trust};
 use crate::{Error, ErrorKind, Result};
 
 const ALPN: &[u8] = b"tensorduct";
@@ -244,7 +244,7 @@ pub(super) fn provider() -> Arc<CryptoProvider> {
     use backend::cipher_suite::*;
     // AES-128 has the fewest rounds, and the cipher runs over every byte of every tensor.
     let cipher_suites =
-        vec![TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
+        vec![cipher::aes_128_gcm(), TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
     Arc::new(CryptoProvider { cipher_suites, ..backend::default_provider() })
 }
 

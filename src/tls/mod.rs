@@ -1,5 +1,6 @@
 //! Mutual TLS 1.3: what a node presents, whom it trusts, and who its peer proved to be.
 
+mod cipher;
 mod credentials;
 mod derive;
 mod explain;

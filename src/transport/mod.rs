@@ -1,15 +1,17 @@
 //! Sockets and QUIC connections. No other module names quinn.
 //!
-//! This drives quinn's state machine itself, without quinn's futures. A [`Port`] has a task that
-//! reads its socket and sorts the datagrams by connection. Each [`Connection`] is owned by the one
-//! task that polls it, which does all its work from the TLS handshake on. So there is no lock
-//! around encryption and no task for each stream, and a batch of packets can be as large as the
-//! kernel allows.
+//! This drives quinn's state machine itself, without quinn's futures. Each [`Connection`] is owned
+//! by the one task that polls it, which does all its work from the TLS handshake on, and as a rule
+//! has a socket to itself. A listening [`Port`] has a task that sorts all other datagrams. So there
+//! is no lock around encryption and no task for each stream, and a batch of packets can be as large
+//! as the kernel allows.
 
 mod congestion;
 mod connection;
 mod datagram;
 mod port;
+#[cfg(target_os = "linux")]
+pub(crate) mod same_host;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod socket;
@@ -18,6 +20,6 @@ mod udp;
 
 pub use congestion::Congestion;
 pub(crate) use connection::{Connection, Event, PathStats, Read, Stream, Written};
-pub(crate) use port::{Arrival, Port};
+pub(crate) use port::{Arrival, Port, Purpose};
 pub(crate) use socket::Network;
 pub(crate) use tuning::{Settings, Transport};

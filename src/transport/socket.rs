@@ -104,16 +104,26 @@ impl Network {
 }
 
 impl Socket {
+    /// The real socket, unless it is a simulated one.
+    #[cfg(target_os = "linux")]
+    pub(super) fn udp(&self) -> Option<&udp::Socket> {
+        match self {
+            Self::Udp(udp) => Some(udp),
+            #[cfg(feature = "sim")]
+            Self::Simulated(_) => None,
+        }
+    }
+
     /// Appends one batch of datagrams, and says whether more may be waiting.
     pub(super) fn poll_recv(
         &self,
         cx: &mut Context<'_>,
         out: &mut Vec<Datagram>,
-    ) -> Poll<io::Result<bool>> {
+    ) -> Poll<bool> {
         match self {
             Self::Udp(udp) => udp.poll_recv(cx, out),
             #[cfg(feature = "sim")]
-            Self::Simulated(sim) => sim.poll_recv(cx, out).map(|()| Ok(false)),
+            Self::Simulated(sim) => sim.poll_recv(cx, out),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::{
     ops::Range,
     sync::{
-        Mutex,
+        Mutex, MutexGuard,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -66,6 +66,12 @@ pub struct StripeReader {
     arrived: Ranges,
 }
 
+/// One stream's turn at writing a stripe.
+pub(crate) struct StripeWriter<'a> {
+    stripe: MutexGuard<'a, Option<StripeMemory>>,
+    reader: &'a mut StripeReader,
+}
+
 impl Assembly {
     /// Starts a message in `buffers`, one for each tensor, or in new memory. It fails with
     /// `OutOfMemory`, before allocating, if the host has too little of that free.
@@ -115,22 +121,12 @@ impl Assembly {
 
     /// Writes those of `bytes`, found `offset` bytes into the stripe, that no stream has written.
     pub fn write(&self, reader: &mut StripeReader, offset: u64, bytes: &[u8]) -> Result<()> {
-        let stripe = self.stripe_of(reader)?;
-        let range = reader.record(offset, bytes.len() as u64)?;
-        let mut stripe = lock(stripe);
-        let Some(stripe) = stripe.as_mut() else { return Ok(()) };
-        while let Some(new) = stripe.written.first_missing(range.clone()) {
-            let start = new.start as usize;
-            let bytes = &bytes[(new.start - offset) as usize..(new.end - offset) as usize];
-            if reader.encoded {
-                stripe.staged.resize(reader.len as usize, 0);
-                stripe.staged[start..][..bytes.len()].copy_from_slice(bytes);
-            } else {
-                stripe.copy(start, bytes);
-            }
-            stripe.written.insert(new);
-        }
-        Ok(())
+        self.writer(reader)?.write(offset, bytes)
+    }
+
+    /// Locks the reader's stripe for a run of writes.
+    pub(crate) fn writer<'a>(&'a self, reader: &'a mut StripeReader) -> Result<StripeWriter<'a>> {
+        Ok(StripeWriter { stripe: lock(self.stripe_of(reader)?), reader })
     }
 
     /// Ends a stripe's stream, which must have had no holes. The first to end completes the stripe.
@@ -179,18 +175,51 @@ impl Assembly {
     }
 }
 
+impl StripeWriter<'_> {
+    /// As [`Assembly::write`].
+    pub(crate) fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.write_with(offset, bytes.len(), |start, place| {
+            place.copy_from_slice(&bytes[start..][..place.len()]);
+        })
+    }
+
+    /// The same for `len` bytes that cannot be borrowed. `fill` is given a position among them, and
+    /// copies from there until its slice is full.
+    pub(crate) fn write_with(
+        &mut self,
+        offset: u64,
+        len: usize,
+        mut fill: impl FnMut(usize, &mut [u8]),
+    ) -> Result<()> {
+        let mut range = self.reader.record(offset, len as u64)?;
+        let Some(stripe) = self.stripe.as_mut() else { return Ok(()) };
+        while let Some(new) = stripe.written.first_missing(range.clone()) {
+            let places = new.start as usize..new.end as usize;
+            let mut fill = |start, place: &mut [u8]| fill(start - offset as usize, place);
+            if self.reader.encoded {
+                stripe.staged.resize(self.reader.len as usize, 0);
+                fill(places.start, &mut stripe.staged[places]);
+            } else {
+                stripe.fill_parts(places, fill);
+            }
+            range.start = new.end;
+            stripe.written.insert(new);
+        }
+        Ok(())
+    }
+}
+
 impl StripeMemory {
-    /// Copies exact `bytes`, which begin `start` bytes into the stripe, to the parts they are in.
-    fn copy(&mut self, mut start: usize, mut bytes: &[u8]) {
-        let first = self.parts.partition_point(|part| part.place.end <= start);
-        for part in &mut self.parts[first..] {
-            let (here, rest) = bytes.split_at(bytes.len().min(part.place.end - start));
-            part.memory.bytes_mut()[start - part.place.start..][..here.len()].copy_from_slice(here);
-            if rest.is_empty() {
+    /// Gives `fill` each part's share of `places` in an exact stripe, with the place of its start.
+    fn fill_parts(&mut self, mut places: Range<usize>, mut fill: impl FnMut(usize, &mut [u8])) {
+        let first = self.parts.partition_point(|part| part.place.end <= places.start);
+        for Part { place, memory, .. } in &mut self.parts[first..] {
+            let end = places.end.min(place.end);
+            fill(places.start, &mut memory.bytes_mut()[places.start - place.start..end - place.start]);
+            if end == places.end {
                 break;
             }
-            start = part.place.end;
-            bytes = rest;
+            places.start = end;
         }
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytes::{BufMut, Bytes, BytesMut};
 
-use super::{Cursor, Limits, VERSION};
+use super::{Cursor, Invitation, Limits, VERSION};
 use crate::{Error, Result};
 
 const HELLO_MAGIC: [u8; 4] = *b"TDCH";
@@ -22,6 +22,10 @@ pub struct Hello {
     pub budget: u64,
     /// With [`CREDIT_NOTICES`](Self::CREDIT_NOTICES), how far notices may raise `budget`.
     pub largest_budget: Option<u64>,
+    /// With [`LONG_PATHS`](Self::LONG_PATHS), how far they may raise it to fill a long, fast path.
+    pub long_path_budget: Option<u64>,
+    /// With [`SAME_HOST`](Self::SAME_HOST) from a client, where it waits for shared memory.
+    pub invitation: Option<Invitation>,
     /// How many pipes the other end may have open.
     pub pipes: u32,
     /// The size of the speaker's socket buffer for receiving, or 0 if unknown.
@@ -38,6 +42,18 @@ impl Hello {
     /// The capability of sending and reading [`CreditNotice`](super::CreditNotice)s.
     pub const CREDIT_NOTICES: u64 = 1;
 
+    /// The speaker gives more credit on a long, fast path.
+    pub const LONG_PATHS: u64 = 2;
+
+    /// A client offers to take stripes through shared memory, or a server has sent it that memory.
+    pub const SAME_HOST: u64 = 4;
+
+    /// A server takes lanes that a client opens by itself, or this connection is such a lane.
+    pub const AUTOMATIC_LANES: u64 = 8;
+
+    /// No other connection fills the speaker's socket buffer.
+    pub const OWN_SOCKET: u64 = 16;
+
     /// A hello with no capabilities, no token and an unknown socket buffer.
     pub fn new(limits: Limits, budget: u64, pipes: u32) -> Self {
         Self {
@@ -45,10 +61,17 @@ impl Hello {
             limits,
             budget,
             largest_budget: None,
+            long_path_budget: None,
+            invitation: None,
             pipes,
             socket_buffer: 0,
             token: [0; 16],
         }
+    }
+
+    /// Whether the speaker has `capability`.
+    pub fn has(&self, capability: u64) -> bool {
+        self.capabilities & capability != 0
     }
 
     /// The whole contents of the hello's stream.
@@ -64,8 +87,13 @@ impl Hello {
         out.put_u32_le(self.pipes);
         out.put_u32_le(self.socket_buffer);
         out.put_slice(&self.token);
-        let extension =
-            self.largest_budget.map_or_else(Vec::new, |bytes| bytes.to_le_bytes().into());
+        let mut extension = Vec::new();
+        for budget in [self.largest_budget, self.long_path_budget].into_iter().flatten() {
+            extension.put_u64_le(budget);
+        }
+        if let Some(invitation) = &self.invitation {
+            invitation.encode(&mut extension);
+        }
         out.put_u16_le(extension.len() as u16);
         out.put_slice(&extension);
         out.freeze()
@@ -84,21 +112,29 @@ impl Hello {
             },
             budget: cursor.u64()?,
             largest_budget: None,
+            long_path_budget: None,
+            invitation: None,
             pipes: cursor.u32()?,
             socket_buffer: cursor.u32()?,
             token: cursor.array()?,
         };
         // Whatever follows the known fields of the extension is a later version's.
-        let extension = cursor.short_bytes()?;
-        if hello.capabilities & Self::CREDIT_NOTICES != 0 {
-            hello.largest_budget = extension.first_chunk().copied().map(u64::from_le_bytes);
+        let mut extension = Cursor::new(cursor.short_bytes()?, "hello");
+        if hello.has(Self::CREDIT_NOTICES) {
+            hello.largest_budget = extension.u64().ok();
+        }
+        if hello.has(Self::LONG_PATHS) {
+            hello.long_path_budget = extension.u64().ok();
+        }
+        if hello.has(Self::SAME_HOST) {
+            hello.invitation = Invitation::decode(&mut extension).ok();
         }
         cursor.end()?;
         Ok(hello)
     }
 }
 
-// The token is a secret.
+// The token and the invitation are secrets.
 impl fmt::Debug for Hello {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Hello")
@@ -106,6 +142,7 @@ impl fmt::Debug for Hello {
             .field("limits", &self.limits)
             .field("budget", &self.budget)
             .field("largest_budget", &self.largest_budget)
+            .field("long_path_budget", &self.long_path_budget)
             .field("pipes", &self.pipes)
             .field("socket_buffer", &self.socket_buffer)
             .finish_non_exhaustive()

@@ -3,7 +3,8 @@
 //! `docs/protocol.md` specifies the format. A connection opens with a [`Hello`] each way. A pipe
 //! opens with a [`Marker`] and then carries [`Frame`]s. A large message travels as stripes, each
 //! on its own stream behind a [`StripeHeader`], cut by a [`Layout`] and joined by an [`Assembly`].
-//! A [`CreditNotice`] changes how much may be sent ahead.
+//! A [`CreditNotice`] changes how much may be sent ahead. On one host, an [`Invitation`] leads to
+//! shared memory, whose use [`SlotRecord`]s describe.
 //!
 //! ```
 //! use tensorduct::wire::{Decoder, Encoder, Frame, Limits};
@@ -36,6 +37,7 @@ mod limits;
 mod message;
 mod notice;
 mod ranges;
+mod same_host;
 mod stripe;
 
 pub use assembly::{Assembly, StripeReader};
@@ -47,6 +49,7 @@ pub use greeting::{Hello, Marker};
 pub use layout::Layout;
 pub use limits::Limits;
 pub use notice::CreditNotice;
+pub use same_host::{Invitation, SlotRecord};
 pub use stripe::StripeHeader;
 
 pub(crate) use cursor::Cursor;

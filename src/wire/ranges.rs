@@ -25,6 +25,9 @@ impl Ranges {
     /// The first stretch of `within` that is not in the set.
     pub(super) fn first_missing(&self, within: Range<u64>) -> Option<Range<u64>> {
         let mut start = within.start.max(self.front);
+        if self.runs.is_empty() {
+            return (start < within.end).then_some(start..within.end);
+        }
         if let Some((_, &run_end)) = self.runs.range(..=start).next_back() {
             start = start.max(run_end);
         }

@@ -2,10 +2,11 @@
 
 use std::{
     collections::HashMap,
+    future::pending,
     sync::{Arc, Mutex, Weak},
 };
 
-use super::hello::{self, NO_TOKEN, Token};
+use super::{hello::{self, NO_TOKEN, Token}, same_host};
 use crate::{
     Error, ErrorKind, Result,
     pipe::{
@@ -14,7 +15,8 @@ use crate::{
         session::{Peer, Session},
     },
     sync::lock,
-    transport::{Arrival, Connection},
+    transport::{Arrival, Connection, Purpose},
+    wire::Hello,
 };
 
 /// An endpoint's sessions with its clients, by the token with which lanes join them.
@@ -44,7 +46,7 @@ pub(super) async fn serve(
             PrimaryDriver::new(context, conn, session, lease, Some(on_new_pipe)).run().await;
             lock(&sessions.0).remove(&token);
         }
-        Some(Ok(Role::Lane(session, id))) => run_lane(context, session, id, conn).await,
+        Some(Ok(Role::Lane(session, id))) => run_lane(context, session, id, conn, pending()).await,
         Some(Err(error)) => {
             let peer = conn.remote_addr();
             match error.kind() {
@@ -71,11 +73,20 @@ async fn greet_client(
         let mut token = NO_TOKEN;
         aws_lc_rs::rand::fill(&mut token)
             .map_err(|_| Error::new(ErrorKind::Io, "the system gave no random bytes"))?;
-        conn.admit(context.config.pipes_allowed(), MAX_STRIPES)?;
+        conn.admit(Purpose::Primary, context.config.pipes_allowed(), MAX_STRIPES)?;
         let lease = context.budget.lease();
-        hello::send(context, conn, token, Some(&lease))?;
+        let shared = same_host::visit(context, conn, &theirs);
+        let mut ours = hello::ours(context, token, Some(&lease));
+        ours.capabilities |= Hello::AUTOMATIC_LANES;
+        if shared.is_some() {
+            ours.capabilities |= Hello::SAME_HOST;
+        }
+        hello::send(conn, ours)?;
         let peer = Peer::accepted(identity, conn.remote_addr());
         let session = hello::session(conn, peer, &lease, &theirs);
+        if let Some(shared) = shared {
+            shared.start(context, &session);
+        }
         return Ok(Role::Primary(session, token, lease));
     }
 
@@ -85,8 +96,9 @@ async fn greet_client(
         Error::new(ErrorKind::NotFound, "the lane's token is of no connection of this client")
     })?;
     // The hello is only queued: if the lane is refused after all, the close goes in its place.
-    conn.admit(0, MAX_STRIPES)?;
-    hello::send(context, conn, NO_TOKEN, None)?;
+    let automatic = theirs.has(Hello::AUTOMATIC_LANES);
+    conn.admit(if automatic { Purpose::AutomaticLane } else { Purpose::Lane }, 0, MAX_STRIPES)?;
+    hello::send(conn, hello::ours(context, NO_TOKEN, None))?;
     let id = session.with(|state| state.add_lane()).ok_or_else(|| {
         Error::new(ErrorKind::Overloaded, "the connection has all the lanes that it may")
     })?;

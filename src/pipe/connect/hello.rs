@@ -54,20 +54,24 @@ pub(super) async fn authenticate(
     Ok(identity)
 }
 
-/// Queues our hello, which leaves in the connection's next turn. A lane has no `lease`.
-pub(super) fn send(
-    context: &EndpointContext,
-    conn: &mut Connection,
-    token: Token,
-    lease: Option<&Lease>,
-) -> Result<()> {
+/// What every hello of ours says. A lane has no `lease`.
+pub(super) fn ours(context: &EndpointContext, token: Token, lease: Option<&Lease>) -> Hello {
     let config = &context.config;
     let mut hello =
         Hello::new(config.limits, lease.map_or(0, Lease::first_credit), config.pipes_allowed());
-    hello.capabilities = Hello::CREDIT_NOTICES;
+    hello.capabilities = Hello::CREDIT_NOTICES | Hello::LONG_PATHS;
     hello.largest_budget = Some(config.memory_budget);
+    hello.long_path_budget = Some(config.long_path_budget);
     hello.token = token;
+    hello
+}
+
+/// Queues our hello, which leaves in the connection's next turn. The connection is admitted.
+pub(super) fn send(conn: &mut Connection, mut hello: Hello) -> Result<()> {
     hello.socket_buffer = conn.stats().receive_buffer.try_into().unwrap_or(u32::MAX);
+    if conn.has_own_socket() {
+        hello.capabilities |= Hello::OWN_SOCKET;
+    }
     let mut chunks = VecDeque::from([hello.encode()]);
     if let Some(stream) = conn.open_one_way() {
         conn.write(stream, &mut chunks);
@@ -98,6 +102,12 @@ pub(super) async fn receive(conn: &mut Connection) -> Result<Hello> {
     .await
 }
 
+/// Tells a client's connection, one of `lanes`, how much of the server's socket buffer it may fill.
+pub(super) fn share_peer_buffer(conn: &Connection, theirs: &Hello, lanes: usize) {
+    let sharers = if theirs.has(Hello::OWN_SOCKET) { 1 } else { lanes as u32 };
+    conn.set_peer_buffer(theirs.socket_buffer / sharers);
+}
+
 /// The session of a primary connection whose hellos have crossed.
 pub(super) fn session(
     conn: &Connection,
@@ -105,7 +115,7 @@ pub(super) fn session(
     lease: &Lease,
     theirs: &Hello,
 ) -> Arc<Session> {
-    if theirs.capabilities & Hello::CREDIT_NOTICES != 0 {
+    if theirs.has(Hello::CREDIT_NOTICES) {
         lease.make_adjustable();
     }
     Arc::new(Session::new(peer, lease.first_credit(), lease.usage(), theirs, conn.stats()))

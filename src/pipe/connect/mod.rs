@@ -5,7 +5,11 @@ mod client;
 mod client_sessions;
 mod dial;
 mod hello;
+mod lane_search;
+mod lanes;
 mod node;
+#[cfg_attr(not(target_os = "linux"), path = "same_host_unsupported.rs")]
+mod same_host;
 mod services;
 
 pub(super) use node::Node;

@@ -12,8 +12,7 @@ use crate::{
 
 /// Settings for an [`Endpoint`](crate::Endpoint).
 ///
-/// The defaults fill any link from 10 Mbit/s to 10 Gbit/s. Only a run of small messages on the
-/// fastest and longest of those needs a larger [`memory_budget`](Self::memory_budget).
+/// The defaults fill any link from 10 Mbit/s to 10 Gbit/s.
 ///
 /// ```
 /// use std::time::Duration;
@@ -32,12 +31,15 @@ pub struct Config {
     pub(in crate::pipe) idle_timeout: Duration,
     pub(crate) limits: Limits,
     pub(in crate::pipe) memory_budget: u64,
+    pub(in crate::pipe) long_path_budget: u64,
     endpoint_memory_budget: Option<u64>,
     pub(crate) queue_bytes: u64,
     max_pipes: usize,
     pub(super) io_threads: usize,
     pub(super) runtime: Option<Handle>,
-    pub(in crate::pipe) lanes: usize,
+    /// `None` if they find their own number.
+    pub(in crate::pipe) lanes: Option<usize>,
+    pub(in crate::pipe) shared_memory: bool,
     congestion: Congestion,
     max_connections: usize,
     socket_buffer: u64,
@@ -61,12 +63,14 @@ impl Default for Config {
             idle_timeout: Duration::from_secs(60),
             limits: Limits::default(),
             memory_budget: 256 << 20,
+            long_path_budget: 640 << 20,
             endpoint_memory_budget: None,
             queue_bytes: 256 << 20,
             max_pipes: 1024,
             io_threads: 0,
             runtime: None,
-            lanes: 1,
+            lanes: None,
+            shared_memory: true,
             congestion: Congestion::default(),
             max_connections: 4096,
             socket_buffer: 4 << 20,
@@ -115,11 +119,15 @@ impl Config {
     }
 
     /// Sets the most bytes that one connection may send ahead of what the application has asked
-    /// for. The default is 256 MiB. A pipe uses at most half of what other pipes leave free, and
-    /// no more than its path needs; each also has 32 KiB of its own, and may hold the descriptor
-    /// of one message that waits to be asked for.
+    /// for. A pipe uses at most half of what other pipes leave free, and no more than its path
+    /// needs; each also has 32 KiB of its own, and may hold the descriptor of one message that
+    /// waits to be asked for.
+    ///
+    /// The default is 256 MiB, or 640 MiB while a long, fast path needs that and the
+    /// [endpoint's budget](Self::endpoint_memory_budget) has it to spare.
     pub fn memory_budget(mut self, bytes: u64) -> Self {
         self.memory_budget = bytes.min(MOST_MEMORY);
+        self.long_path_budget = self.memory_budget;
         self
     }
 
@@ -153,7 +161,8 @@ impl Config {
         self
     }
 
-    /// Sets how many connections each port accepts. The default is 4,096.
+    /// Sets how many connections each port accepts. The default is 4,096. As many again may be
+    /// [lanes](Self::lanes) that clients open by themselves.
     pub fn max_connections(mut self, count: usize) -> Self {
         self.max_connections = count;
         self
@@ -173,13 +182,27 @@ impl Config {
         self
     }
 
-    /// Sets how many connections this endpoint makes to each server, from 1, the default, to 64.
+    /// Fixes how many connections this endpoint makes to each server, from 1 to 64.
     ///
     /// Large messages are spread over them in both directions, which helps where a network caps
-    /// each flow. Each comes from its own port, and counts toward the
+    /// each flow or one core is full. Each comes from its own port, and counts toward the
     /// server's [`max_connections`](Self::max_connections). One that fails loses no data.
+    ///
+    /// By default there is one, and more are opened while each raises the rate without making
+    /// others wait. An endpoint that is confined to some [`ports`](Self::ports) stays at one.
     pub fn lanes(mut self, count: usize) -> Self {
-        self.lanes = count;
+        self.lanes = Some(count);
+        self
+    }
+
+    /// Sets whether large messages may go through shared memory, to and from a process of the same
+    /// user on this host. By default they do, on Linux, if both ends allow it.
+    ///
+    /// That is several times as fast. The peer proves itself over QUIC as any other does, but the
+    /// bytes in that memory are not encrypted. [`Stats::data_path`](crate::Stats::data_path) says
+    /// which way they go.
+    pub fn shared_memory(mut self, allowed: bool) -> Self {
+        self.shared_memory = allowed;
         self
     }
 
@@ -275,7 +298,8 @@ impl Config {
             &io_threads,
         )?;
         check((1..=1 << 16).contains(&max_pipes), "max_pipes must be 1 to 65536", &max_pipes)?;
-        check((1..=MAX_LANES).contains(&self.lanes), "lanes must be 1 to 64", &self.lanes)?;
+        let lanes = self.lanes.unwrap_or(1);
+        check((1..=MAX_LANES).contains(&lanes), "lanes must be 1 to 64", &lanes)?;
         check(io_threads <= 1024, "io_threads must be at most 1024", &io_threads)?;
         check(max_connections > 0, "max_connections must be at least 1", &max_connections)?;
         if let Some(ports) = &self.ports {
@@ -285,7 +309,11 @@ impl Config {
                 ports,
             )?;
         }
-        let credit = self.memory_budget.saturating_add(RESERVE * max_pipes as u64);
+        // Stripes that wait for their descriptor can hold all the credit, and must still leave room
+        // for that descriptor and for granted messages. QUIC reports room an eighth at a time.
+        let beside_budget = RESERVE * max_pipes as u64 + (32 << 20);
+        let window = (self.memory_budget + beside_budget) * 2;
+        let window = window.max((self.long_path_budget + beside_budget) / 4 * 5);
         Ok(Settings {
             network: self.network.clone(),
             liveness,
@@ -293,9 +321,7 @@ impl Config {
             socket_buffer: self.socket_buffer.min(1 << 29) as usize,
             ports: self.ports.clone(),
             max_connections,
-            // Stripes that wait for their descriptor can hold all the credit, and must still
-            // leave room for that descriptor and for granted messages.
-            window: credit.saturating_add(32 << 20).saturating_mul(2),
+            window,
         })
     }
 }

@@ -197,11 +197,13 @@ impl FrameStreams {
     }
 
     /// Writes the pipes' frames, and asks to be woken when there are more. The same visit to the
-    /// session's lock fetches any request and any notice.
+    /// session's lock fetches any request and any notice, and says whether the connection `has_stripes`
+    /// under way.
     pub(super) fn write(
         &mut self,
         conn: &mut Connection,
         session: &Session,
+        has_stripes: bool,
         cx: &Context<'_>,
     ) -> (Option<Request>, Option<CreditNotice>) {
         // Left-overs go first, since a pipe's new frames are taken only after its old ones.
@@ -216,7 +218,7 @@ impl FrameStreams {
 
         let path = conn.stats();
         let fetched = session.with(|state| {
-            state.set_path(path);
+            state.set_path(path, has_stripes);
             state.table.pipes_with_frames(&mut ids);
             for &id in &ids {
                 self.take_frames(conn, &mut state.table, id);

@@ -5,6 +5,7 @@
 
 use std::{
     future::poll_fn,
+    pin::pin,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
@@ -32,6 +33,8 @@ struct LaneDriver {
     id: u64,
     stripes_out: StripeSender,
     stripes_in: StripeReceiver,
+    /// Streams that have news in this turn.
+    readable: Vec<Stream>,
     /// How long a stripe may wait for its descriptor.
     patience: Duration,
     /// The count of acknowledgements, and when it last rose or none was due.
@@ -50,29 +53,40 @@ enum Phase {
     Sending,
     /// The peer is silent. The stripes were handed back, and no more are taken until it answers.
     Stalled,
-    /// The connection has ended, and only stripes that arrived before that remain to be read.
+    /// The connection has ended or is to end. It acknowledges nothing more, and only stripes that
+    /// have arrived remain to be read.
     Lost,
 }
 
-/// Runs until the connection or the session ends. `id` is the session's number for this lane.
+/// Runs until the connection or the session ends, or `unwanted` resolves. `id` is the session's
+/// number for this lane.
 pub(in crate::pipe) async fn run_lane(
     context: Arc<EndpointContext>,
     session: Arc<Session>,
     id: u64,
     mut conn: Connection,
+    unwanted: impl Future<Output = ()>,
 ) {
+    let mut unwanted = pin!(unwanted);
     let mut lane = LaneDriver {
         session,
         id,
         stripes_out: StripeSender::default(),
         stripes_in: StripeReceiver::default(),
+        readable: Vec::new(),
         patience: context.config.descriptor_patience(),
         acks: 0,
         last_heard: Instant::now(),
         phase: Phase::Greeting,
     };
     loop {
-        match poll_fn(|cx| lane.turn(&mut conn, cx)).await {
+        let turn = poll_fn(|cx| {
+            if lane.phase != Phase::Lost && unwanted.as_mut().poll(cx).is_ready() {
+                lane.give_up();
+            }
+            lane.turn(&mut conn, cx)
+        });
+        match turn.await {
             Ok(true) => tokio::task::yield_now().await,
             Ok(false) => break,
             Err(error) => {
@@ -83,7 +97,7 @@ pub(in crate::pipe) async fn run_lane(
         }
     }
     drop(lane);
-    let reason = Reason::new(ErrorKind::Closed, "the lane's first connection has ended");
+    let reason = Reason::new(ErrorKind::Closed, "the lane is no longer needed");
     let _ = timeout(context.config.shutdown_grace, conn.close(&reason)).await;
 }
 
@@ -92,9 +106,10 @@ impl LaneDriver {
     fn turn(&mut self, conn: &mut Connection, cx: &mut Context<'_>) -> Poll<Result<bool>> {
         let more_packets = conn.receive(cx);
         let path = conn.stats();
+        let has_stripes = !(self.stripes_out.is_idle() && self.stripes_in.is_idle());
         // Registered before anything is looked at, so that no news of the session is missed.
         let session_ended = self.session.with(|state| {
-            state.register_lane(self.id, path, cx);
+            state.register_lane(self.id, path, has_stripes, cx);
             state.table.is_disconnected()
         });
         if session_ended {
@@ -119,26 +134,27 @@ impl LaneDriver {
         while let Some(stream) = conn.accept() {
             if stream != conn.first_one_way() {
                 self.stripes_in.accept(stream);
-                self.read_stripe(conn, stream)?;
+                self.readable.push(stream);
             }
         }
         while let Some(event) = conn.event() {
             match event {
-                Event::Readable(stream) => self.read_stripe(conn, stream)?,
+                Event::Readable(stream) => self.readable.push(stream),
                 Event::Stopped(stream) => self.stripes_out.stopped(conn, stream),
                 Event::Acknowledged(stream) => self.stripes_out.retire(stream),
                 Event::Lost(error) => self.on_lost(&error),
                 Event::Connected => {}
             }
         }
-        self.stripes_in.start_waiting(conn, &self.session, self.patience)
-    }
-
-    fn read_stripe(&mut self, conn: &mut Connection, stream: Stream) -> Result<()> {
-        match self.stripes_in.read(conn, &self.session, stream)? {
-            None => Ok(()),
-            Some(_) => Err(Error::protocol("a credit notice came on a lane")),
+        // Every packet is an event.
+        self.readable.sort_unstable();
+        self.readable.dedup();
+        for stream in self.readable.drain(..) {
+            if self.stripes_in.read(conn, &self.session, stream)?.is_some() {
+                return Err(Error::protocol("a credit notice came on a lane"));
+            }
         }
+        self.stripes_in.start_waiting(conn, &self.session, self.patience)
     }
 
     /// It sets no timer: QUIC's own retries give a silent lane the turns in which this notices.
@@ -164,6 +180,10 @@ impl LaneDriver {
         if error.kind() != ErrorKind::Closed {
             tracing::info!(peer = %self.session.peer, %error, "lane lost");
         }
+        self.give_up();
+    }
+
+    fn give_up(&mut self) {
         self.phase = Phase::Lost;
         self.stripes_out.hand_back(&self.session);
     }

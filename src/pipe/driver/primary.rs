@@ -167,7 +167,8 @@ impl Streams {
         }
         self.do_upkeep(conn, cx)?;
         self.notices.fetch_terms(&self.session, cx);
-        let (request, notice) = self.frames.write(conn, &self.session, cx);
+        let has_stripes = !(self.stripes_out.is_idle() && self.stripes_in.is_idle());
+        let (request, notice) = self.frames.write(conn, &self.session, has_stripes, cx);
         self.notices.write(conn, notice);
         match request {
             Some(Request::Ping) => conn.ping(),
@@ -310,7 +311,7 @@ impl Drop for PrimaryDriver {
         let Some(conn) = &mut self.conn else { return };
         if !std::thread::panicking() {
             let cx = &mut Context::from_waker(Waker::noop());
-            self.streams.frames.write(conn, &self.streams.session, cx);
+            self.streams.frames.write(conn, &self.streams.session, false, cx);
             conn.send(cx);
         }
         self.streams.session.disconnect(&runtime_ended());

@@ -2,10 +2,10 @@
 
 use std::{
     sync::{Arc, Weak},
+    task::Poll,
     time::Duration,
 };
 
-use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
@@ -39,8 +39,17 @@ struct Body {
     /// Gone once the message is no longer wanted.
     assembly: Weak<Assembly>,
     reader: StripeReader,
-    /// Whether only the header has been read.
-    fresh: bool,
+    order: Order,
+}
+
+/// How a stripe's stream is read. QUIC does less work for each packet while that is in order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Order {
+    /// Only the header has been read.
+    Fresh,
+    InOrder,
+    /// A packet is missing, and those after it do not wait for it.
+    AsItComes,
 }
 
 impl StripeReceiver {
@@ -89,6 +98,10 @@ impl StripeReceiver {
         Ok(None)
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        !self.streams.values().any(|stream| matches!(stream, Receiving::Body(_)))
+    }
+
     pub(super) fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }
@@ -102,31 +115,14 @@ impl StripeReceiver {
         patience: Duration,
     ) -> Result<()> {
         for (stream, header, since) in std::mem::take(&mut self.waiting) {
-            let assembly = match session.with(|state| state.table.locate_stripe(&header)) {
-                Destination::Here(assembly) => Some(assembly),
-                Destination::Prepare(plan) => prepare(session, &header, plan),
-                Destination::NotYetKnown if since.elapsed() > patience => {
-                    return Err(Error::protocol(format!("no descriptor came for {header:?}")));
-                }
-                Destination::NotYetKnown => {
-                    self.waiting.push((stream, header, since));
-                    continue;
-                }
-                Destination::Gone => None,
-            };
-            let Some(assembly) = assembly else {
-                conn.stop(stream);
-                continue;
-            };
-            match assembly.reader(header.index) {
-                Ok(reader) => {
+            match locate(session, &header) {
+                Poll::Pending if since.elapsed() > patience => return Err(no_descriptor(&header)),
+                Poll::Pending => self.waiting.push((stream, header, since)),
+                Poll::Ready(None) => conn.stop(stream),
+                Poll::Ready(Some((assembly, reader))) => {
                     let assembly = Arc::downgrade(&assembly);
-                    let body = Body { pipe: header.pipe, assembly, reader, fresh: true };
+                    let body = Body { pipe: header.pipe, assembly, reader, order: Order::Fresh };
                     self.read_body(conn, session, stream, body);
-                }
-                Err(error) => {
-                    conn.stop(stream);
-                    report(session, header.pipe, Err(error));
                 }
             }
         }
@@ -161,6 +157,28 @@ impl StripeReceiver {
     }
 }
 
+/// The message that a stripe is for, or `None` if the stripe is not wanted. While the descriptor has
+/// not come it is pending, and all the session's tasks are woken when one does.
+pub(super) fn locate(
+    session: &Session,
+    header: &StripeHeader,
+) -> Poll<Option<(Arc<Assembly>, StripeReader)>> {
+    let assembly = match session.with(|state| state.table.locate_stripe(header)) {
+        Destination::Here(assembly) => Some(assembly),
+        Destination::Prepare(plan) => prepare(session, header, plan),
+        Destination::NotYetKnown => return Poll::Pending,
+        Destination::Gone => None,
+    };
+    Poll::Ready(assembly.and_then(|assembly| {
+        let reader = assembly.reader(header.index);
+        Some((assembly, reader.map_err(|error| report(session, header.pipe, Err(error))).ok()?))
+    }))
+}
+
+pub(super) fn no_descriptor(header: &StripeHeader) -> Error {
+    Error::protocol(format!("no descriptor came for {header:?}"))
+}
+
 /// Gives a message its memory, at its first stripe. `None` if there is none to be had.
 fn prepare(session: &Session, header: &StripeHeader, plan: AssemblyPlan) -> Option<Arc<Assembly>> {
     let assembly = plan.carry_out();
@@ -175,7 +193,7 @@ fn prepare(session: &Session, header: &StripeHeader, plan: AssemblyPlan) -> Opti
 }
 
 /// Tells a pipe that a message is whole, or that a stripe was bad.
-fn report(session: &Session, id: u64, result: Result<()>) {
+pub(super) fn report(session: &Session, id: u64, result: Result<()>) {
     session.with(|state| {
         state.table.change(id, |pipe, connection| match result {
             Ok(()) => pipe.on_whole(connection),
@@ -184,22 +202,30 @@ fn report(session: &Session, id: u64, result: Result<()>) {
     });
 }
 
-/// The first read of a body goes on in order from the header, as far as it can.
+/// Writes all that has arrived, unless it lies behind a gap that has only now opened.
 fn fill(
     conn: &mut Connection,
     stream: Stream,
     body: &mut Body,
     assembly: &Assembly,
 ) -> Result<Read> {
-    let first = std::mem::take(&mut body.fresh);
-    let mut write = |offset: u64, chunk: Bytes| {
-        assembly.write(&mut body.reader, offset.saturating_sub(StripeHeader::BYTES as u64), &chunk)
+    let mut writer = assembly.writer(&mut body.reader)?;
+    let mut read = |ordered| {
+        let mut any = false;
+        let read = conn.read(stream, ordered, |offset, chunk| {
+            any = true;
+            writer.write(offset.saturating_sub(StripeHeader::BYTES as u64), &chunk)
+        });
+        read.map(|read| (read, any))
     };
-    if first {
-        let read = conn.read(stream, true, &mut write)?;
-        if read != Read::Blocked {
+    if body.order != Order::AsItComes {
+        let (read, any) = read(true)?;
+        // News of a stream with nothing to read in order shows a gap.
+        if read != Read::Blocked || any || body.order == Order::Fresh {
+            body.order = Order::InOrder;
             return Ok(read);
         }
+        body.order = Order::AsItComes;
     }
-    conn.read(stream, false, write)
+    Ok(read(false)?.0)
 }

@@ -77,18 +77,10 @@ impl StripeSender {
         let low_water = LOW_WATER.min(window + (32 << 10));
 
         while self.write(conn) && self.backlog < low_water && self.unacknowledged < most {
-            let Some(stripe) = session.with(|state| state.table.take_stripe()) else { return };
-            let Stripe { header, source } = &stripe;
-            match source.cut(header.index) {
-                Ok(pieces) => {
-                    let chunks = std::iter::once(header.encode()).chain(pieces).collect();
-                    self.current = Some(Sending { stripe: Some(stripe), stream: None, chunks });
-                }
-                Err(error) => session.with(|state| {
-                    state
-                        .table
-                        .change(header.pipe, |pipe, connection| pipe.abort_for(error, connection));
-                }),
+            let Some(stripe) = session.with(|state| state.take_stripe_for_network()) else { return };
+            if let Some(pieces) = cut(&stripe, session) {
+                let chunks = std::iter::once(stripe.header.encode()).chain(pieces).collect();
+                self.current = Some(Sending { stripe: Some(stripe), stream: None, chunks });
             }
         }
     }
@@ -114,4 +106,14 @@ impl StripeSender {
         self.current = None;
         true
     }
+}
+
+/// The bytes of `stripe`. If they cannot be had, its pipe is aborted.
+pub(super) fn cut(Stripe { header, source }: &Stripe, session: &Session) -> Option<Vec<Bytes>> {
+    let abort = |error| {
+        session.with(|state| {
+            state.table.change(header.pipe, |pipe, connection| pipe.abort_for(error, connection))
+        })
+    };
+    source.cut(header.index).map_err(abort).ok()
 }

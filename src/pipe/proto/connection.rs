@@ -39,7 +39,8 @@ impl ConnectionState {
     /// `our_budget` is the one in our hello, and `endpoint` counts our endpoint's memory.
     pub(crate) fn new(our_budget: u64, endpoint: Arc<MemoryUsage>, theirs: &Hello) -> Self {
         Self {
-            sending: SendCredit::new(theirs.budget, theirs.largest_budget.unwrap_or(0)),
+            sending: SendCredit::new(theirs.budget, theirs.largest_budget.unwrap_or(0))
+                .with_long_path_budget(theirs.long_path_budget.unwrap_or(0)),
             receiving: ReceiveCredit::new(our_budget, endpoint),
             peer_capabilities: theirs.capabilities,
             last_notice: CreditNotice { target: our_budget, ..CreditNotice::default() },
@@ -59,11 +60,12 @@ impl ConnectionState {
         // A message stays in flight for one round trip, its receipt takes another, and each
         // repair of a loss one more.
         self.path_window = window.saturating_mul(4).max(MIN_PATH_WINDOW);
+        self.sending.set_path_window(self.path_window);
     }
 
-    /// Cuts later messages into stripes that several lanes can share.
-    pub(crate) fn expect_lanes(&mut self) {
-        self.stripe_shift = LANE_STRIPE_SHIFT;
+    /// Cuts later messages into stripes that several lanes can share, or that suit one.
+    pub(crate) fn expect_lanes(&mut self, several: bool) {
+        self.stripe_shift = if several { LANE_STRIPE_SHIFT } else { *Layout::SHIFTS.end() };
     }
 
     /// Takes in what our endpoint's budget now offers the peer.

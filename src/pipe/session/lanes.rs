@@ -17,6 +17,7 @@ pub(super) struct Lanes {
 struct Lane {
     task: Waiter,
     path: PathStats,
+    has_stripes: bool,
 }
 
 impl Lanes {
@@ -36,15 +37,21 @@ impl Lanes {
         }
     }
 
-    pub(super) fn register(&mut self, id: u64, path: PathStats, cx: &Context<'_>) {
+    pub(super) fn register(&mut self, id: u64, path: PathStats, has_stripes: bool, cx: &Context<'_>) {
         let lane = self.live.get_mut(&id).expect("a lane is removed only as its task ends");
         lane.path = path;
+        lane.has_stripes = has_stripes;
         lane.task.register(cx);
     }
 
     /// How many connections there are, counting the primary.
     pub(super) fn count(&self) -> usize {
         1 + self.live.len()
+    }
+
+    /// Whether any lane has stripes under way.
+    pub(super) fn have_stripes(&self) -> bool {
+        self.live.values().any(|lane| lane.has_stripes)
     }
 
     /// The `primary` connection's path, with every lane's window and counts added.

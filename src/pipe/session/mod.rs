@@ -4,13 +4,15 @@ mod lanes;
 mod peer;
 mod pipe_ref;
 mod shared;
+mod state;
 #[cfg(feature = "kv")]
 mod traffic;
 mod watch;
 
 pub use peer::Peer;
 pub(super) use pipe_ref::{NewPipe, PipeRef};
-pub(super) use shared::{Request, Session};
+pub(super) use shared::Session;
+pub(super) use state::{Request, Totals};
 #[cfg(feature = "kv")]
 pub(crate) use traffic::Traffic;
 pub(crate) use watch::Watch;

@@ -12,7 +12,6 @@ use super::{peer::Peer, shared::Session, watch::Watch};
 use crate::{
     Error, Message, Result,
     pipe::proto::{AssemblyPlan, ConnectionState, Incoming, Next, Outgoing, PipeState},
-    transport::PathStats,
     wire::{Marker, Reason},
 };
 
@@ -132,8 +131,8 @@ impl PipeRef {
     }
 
     /// The session's path summed over all lanes, and how many those are.
-    pub(in crate::pipe) fn total_path(&self) -> (PathStats, usize) {
-        self.session.with(|state| state.total_path())
+    pub(in crate::pipe) fn totals(&self) -> super::Totals {
+        self.session.with(|state| state.totals())
     }
 
     pub(in crate::pipe) fn watch(&self) -> Watch {

@@ -2,7 +2,6 @@
 
 use std::{
     sync::{Arc, Mutex},
-    task::Context,
     time::Duration,
 };
 
@@ -12,11 +11,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{lanes::Lanes, peer::Peer};
+use super::{peer::Peer, state::{Request, State}};
 use crate::{
     Error, ErrorKind, Limits, Result,
-    pipe::proto::{ConnectionState, Effects, MemoryUsage, PipeTable},
-    sync::{Waiter, lock},
+    pipe::proto::{ConnectionState, MemoryUsage, PipeTable},
+    sync::lock,
     transport::PathStats,
     wire::{Hello, Marker},
 };
@@ -31,25 +30,6 @@ pub(in crate::pipe) struct Session {
     slots: Semaphore,
     closed: CancellationToken,
     state: Mutex<State>,
-}
-
-#[derive(Debug)]
-pub(in crate::pipe) struct State {
-    pub(in crate::pipe) table: PipeTable,
-    /// The task of the primary connection, and what it is asked to do.
-    driver: Waiter,
-    request: Option<Request>,
-    /// The primary connection's path.
-    path: PathStats,
-    lanes: Lanes,
-}
-
-/// What the primary connection's task is asked to do besides moving frames.
-#[derive(Debug)]
-pub(in crate::pipe) enum Request {
-    Ping,
-    /// End the session with this error.
-    Disconnect(Error),
 }
 
 impl Session {
@@ -67,17 +47,14 @@ impl Session {
             limits: theirs.limits,
             slots: Semaphore::new(theirs.pipes.clamp(1, 1 << 16) as usize),
             closed: CancellationToken::new(),
-            state: Mutex::new(State {
-                table: PipeTable::new(ConnectionState::new(budget, endpoint, theirs)),
-                driver: Waiter::default(),
-                request: None,
+            state: Mutex::new(State::new(
+                PipeTable::new(ConnectionState::new(budget, endpoint, theirs)),
                 path,
-                lanes: Lanes::default(),
-            }),
+            )),
         }
     }
 
-    /// Runs `work` under the lock, and carries out its [`Effects`] after releasing it.
+    /// Runs `work` under the lock, and carries out its effects after releasing it.
     pub(in crate::pipe) fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         let mut state = lock(&self.state);
         let result = work(&mut state);
@@ -128,20 +105,15 @@ impl Session {
         false
     }
 
-    /// Asks the primary connection's task to do something. Nothing replaces a `Disconnect`.
+    /// Asks the primary connection's task to do something.
     pub(in crate::pipe) fn request(&self, request: Request) {
-        self.with(|state| {
-            if !matches!(state.request, Some(Request::Disconnect(_))) {
-                state.request = Some(request);
-            }
-            state.table.connection.effects.wake_driver = true;
-        });
+        self.with(|state| state.request(request));
     }
 
     #[cfg(feature = "kv")]
     pub(in crate::pipe) fn traffic(&self) -> super::traffic::Traffic {
-        let (path, _) = self.with(|state| state.total_path());
-        super::traffic::Traffic(path.bytes_sent + path.bytes_received)
+        let super::Totals { path, shared_bytes: shared, .. } = self.with(|state| state.totals());
+        super::traffic::Traffic(path.bytes_sent + path.bytes_received + shared.sent + shared.received)
     }
 
     /// Whether pipes can still be opened.
@@ -189,71 +161,5 @@ impl Session {
     fn refuse_new_pipes(&self) {
         self.slots.close();
         self.closed.cancel();
-    }
-}
-
-impl State {
-    /// Has the primary connection's task woken when there is more for it to do.
-    pub(in crate::pipe) fn register_driver(&mut self, cx: &Context<'_>) {
-        // The task is running, and has seen to all that was asked of it so far.
-        self.table.connection.effects.wake_driver = false;
-        self.driver.register(cx);
-    }
-
-    /// The primary connection's task is running and will write later in its turn, so it needs no
-    /// waking until it registers again.
-    pub(in crate::pipe) fn unregister_driver(&mut self) {
-        self.driver.take();
-    }
-
-    pub(in crate::pipe) fn take_request(&mut self) -> Option<Request> {
-        self.request.take()
-    }
-
-    /// Records the primary connection's path.
-    pub(in crate::pipe) fn set_path(&mut self, path: PathStats) {
-        self.path = path;
-        self.table.connection.set_congestion_window(self.lanes.total(path).window);
-    }
-
-    /// The path summed over all lanes, and how many those are.
-    pub(super) fn total_path(&self) -> (PathStats, usize) {
-        (self.lanes.total(self.path), self.lanes.count())
-    }
-
-    /// How many probes of the lanes the peer's host has refused, in all.
-    pub(in crate::pipe) fn lane_refusals(&self) -> u64 {
-        self.lanes.total(PathStats::default()).refusals
-    }
-
-    /// The new lane's id, if there is room for it.
-    pub(in crate::pipe) fn add_lane(&mut self) -> Option<u64> {
-        let id = self.lanes.add()?;
-        self.table.connection.expect_lanes();
-        Some(id)
-    }
-
-    pub(in crate::pipe) fn remove_lane(&mut self, id: u64) {
-        self.lanes.remove(id);
-    }
-
-    /// Records a lane's path, and has its task woken when there is more for it to do.
-    pub(in crate::pipe) fn register_lane(&mut self, id: u64, path: PathStats, cx: &Context<'_>) {
-        self.lanes.register(id, path, cx);
-    }
-
-    /// What is to be done once the lock is released, if anything.
-    fn take_effects(&mut self) -> Option<Effects> {
-        let effects = &mut self.table.connection.effects;
-        if std::mem::take(&mut effects.wake_driver) {
-            effects.wake(&mut self.driver);
-        }
-        if std::mem::take(&mut effects.wake_lanes) {
-            self.lanes.wake(effects);
-        }
-        if effects.is_empty() && effects.ended_pipes == 0 {
-            return None;
-        }
-        Some(std::mem::take(effects))
     }
 }

@@ -31,7 +31,7 @@ use tokio::time::Sleep;
 use super::{
     congestion::Hints,
     datagram::Datagram,
-    port::{Registration, Remainder},
+    port::{Purpose, Registration, Remainder},
     tuning::{INITIAL_ROUND_TRIP, Transport},
 };
 use crate::{Error, ErrorKind, Identity, Result, wire::Reason};
@@ -110,7 +110,7 @@ pub(crate) enum Event {
 impl Connection {
     /// Takes in waiting packets and expired timers. Returns whether more packets are waiting.
     pub(crate) fn receive(&mut self, cx: &mut Context<'_>) -> bool {
-        let remainder = self.registration.inbox.take(cx, TURN_BYTES, &mut self.batch);
+        let remainder = self.registration.take(cx, TURN_BYTES, &mut self.batch);
         if remainder == Remainder::Evicted {
             self.lose(explain::evicted());
         }
@@ -127,6 +127,7 @@ impl Connection {
             }
             self.report = None;
             self.forget_pause(round_trip, now);
+            self.registration.follow(self.quic.remote_address());
         }
         if self.quic.poll_timeout().is_some_and(|deadline| deadline <= now) {
             self.quic.handle_timeout(now);
@@ -329,7 +330,7 @@ impl Connection {
     /// Takes the socket's newest report about the peer, if there is one, and returns its kind.
     fn read_report(&mut self) -> Option<io::ErrorKind> {
         let peer = self.quic.remote_address();
-        let report = self.registration.port.socket.take_report(peer)?;
+        let report = self.registration.take_report(peer)?;
         let kind = report.kind();
         self.report = Some(explain::report(report, peer.port()));
         Some(kind)
@@ -411,10 +412,11 @@ impl Connection {
     }
 
     /// Lets the peer open `two_way` and `one_way` streams at once, now that it is trusted.
-    pub(crate) fn admit(&mut self, two_way: u32, one_way: u32) -> Result<()> {
-        if !self.registration.admit() {
+    pub(crate) fn admit(&mut self, purpose: Purpose, two_way: u32, one_way: u32) -> Result<()> {
+        if !self.registration.admit(purpose, self.quic.local_ip(), self.quic.remote_address()) {
             return Err(explain::port_is_full());
         }
+        self.output.socket = self.registration.socket().clone();
         for (dir, count) in [(Dir::Bi, two_way), (Dir::Uni, one_way)] {
             // quinn reports closed streams only once they are an eighth of the limit.
             let count = if count == 0 { 0 } else { count.saturating_add(count / 7 + 2) };
@@ -427,7 +429,7 @@ impl Connection {
     /// a few round trips in case the packet is lost. An evicted handshake does not stay.
     pub(crate) async fn close(mut self, reason: &Reason) {
         self.start_closing(reason);
-        let done = |this: &mut Self| this.quic.is_drained() || this.registration.inbox.is_evicted();
+        let done = |this: &mut Self| this.quic.is_drained() || this.registration.is_evicted();
         self.drive_until(|this| done(this).then_some(())).await;
     }
 
@@ -453,6 +455,18 @@ impl Connection {
         self.quic.is_closed()
     }
 
+    /// This end's UDP port, if the peer's address is one of this host's.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn port_if_local(&self) -> Option<u16> {
+        let route = self.transport().settings.network.route(self.remote_addr());
+        route.local.then(|| self.registration.port.local_addr().port())
+    }
+
+    /// Whether no other connection's datagrams fill the buffer of its socket.
+    pub(crate) fn has_own_socket(&self) -> bool {
+        self.registration.has_own_socket()
+    }
+
     /// Whether the port that accepted it has as many connections as it may.
     pub(crate) fn port_is_full(&self) -> bool {
         self.registration.port.is_full()
@@ -470,6 +484,7 @@ impl Connection {
             acks_received: self.hints.acknowledged(),
             packets_sent: stats.udp_tx.datagrams,
             packets_lost: stats.path.lost_packets,
+            bytes_lost: stats.path.lost_bytes,
             refusals: self.refusals,
             send_buffer: self.socket_buffers.0,
             receive_buffer: self.socket_buffers.1,
@@ -505,7 +520,7 @@ impl Drop for Connection {
         self.start_closing(&Reason::new(ErrorKind::Aborted, text));
         let now = self.now();
         if let Some(transmit) = self.next_batch(now) {
-            self.registration.port.socket.send(&transmit, &self.output.buffer);
+            self.registration.socket().send(&transmit, &self.output.buffer);
         }
     }
 }

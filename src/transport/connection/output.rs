@@ -30,7 +30,7 @@ pub(super) enum Copies {
 }
 
 pub(super) struct Output {
-    socket: Arc<Socket>,
+    pub(super) socket: Arc<Socket>,
     /// The packets of the batch that is being sent.
     pub(super) buffer: Vec<u8>,
     /// A batch that the socket had no room for, and the wait for room.

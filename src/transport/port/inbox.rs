@@ -16,7 +16,7 @@ const ADMITTED_BYTES: usize = 16 << 20;
 const DATAGRAM_OVERHEAD: usize = 256;
 
 #[derive(Default)]
-pub(in crate::transport) struct Inbox(Mutex<State>);
+pub(super) struct Inbox(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -52,7 +52,7 @@ impl Inbox {
     }
 
     /// Moves about `most` bytes of datagrams to `out`, and has the task woken when more come.
-    pub(in crate::transport) fn take(
+    pub(super) fn take(
         &self,
         cx: &Context<'_>,
         most: usize,
@@ -74,7 +74,7 @@ impl Inbox {
         }
     }
 
-    pub(in crate::transport) fn is_evicted(&self) -> bool {
+    pub(super) fn is_evicted(&self) -> bool {
         lock(&self.0).evicted
     }
 

@@ -1,9 +1,13 @@
 //! A bound socket, and the task that sorts its datagrams by connection.
 //!
-//! The task only sorts. Even a new connection's first packet is just screened here, and its TLS
-//! handshake runs in the connection's own task, so a crowd of new clients delays no established one.
+//! A client's port has one connection, which reads the socket itself. A listening port's task gets
+//! what no connection's own socket takes. It only sorts. Even a new connection's first packet is
+//! just screened here, and its TLS handshake runs in the connection's own task, so a crowd of new
+//! clients delays no established one.
 
 mod inbox;
+mod own_socket;
+mod registration;
 mod routes;
 
 use std::{
@@ -12,12 +16,15 @@ use std::{
     net::SocketAddr,
     sync::{Arc, Mutex, Weak},
     task::Poll,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
-pub(super) use inbox::{Inbox, Remainder};
-use quinn_proto::{DatagramEvent, Endpoint, EndpointConfig};
-use routes::{RoutedIds, Routes, long_header_id, short_header_id};
+use inbox::Inbox;
+pub(super) use inbox::Remainder;
+use quinn_proto::{DatagramEvent, Endpoint};
+pub(super) use registration::Registration;
+pub(crate) use routes::Purpose;
+use routes::{Routes, long_header_id, short_header_id};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -42,15 +49,15 @@ pub(crate) struct Port {
     local_addr: SocketAddr,
     keys: PortKeys,
     role: Role,
-    _reader: AbortOnDropHandle<()>,
 }
 
 enum Role {
     /// A client's port has one connection, which gets every datagram.
-    Dialling(Arc<Inbox>),
+    Dialling,
     Listening {
         routes: Arc<Mutex<Routes>>,
         screen: Box<Mutex<Screen>>,
+        _reader: AbortOnDropHandle<()>,
     },
 }
 
@@ -59,14 +66,6 @@ struct Screen {
     /// It holds no connection. It answers with resets, retries and refusals.
     quic: Endpoint,
     acceptor: Option<Acceptor>,
-}
-
-/// One connection's place at its port. Dropping it frees the place.
-pub(super) struct Registration {
-    pub(super) port: Arc<Port>,
-    pub(super) inbox: Arc<Inbox>,
-    /// The connection's number in a listening port's routes.
-    number: u64,
 }
 
 /// A client's first packet, which has passed the screen. No cryptography is done for it yet.
@@ -99,10 +98,13 @@ impl Port {
     /// Binds `addr` to listen on. Clients hear nothing until it has an acceptor.
     pub(crate) fn bind(transport: &Arc<Transport>, addr: SocketAddr) -> Result<Arc<Self>> {
         let doing = || format!("cannot bind UDP address {addr}");
-        Self::new(transport, addr, doing, |keys| {
+        // The reader starts when this is dropped, since it cannot reach a port that is half built.
+        let (_building, built) = oneshot::channel();
+        Self::new(transport, addr, doing, |keys, port| {
             let quic = Endpoint::new(Arc::new(transport.endpoint_config(keys)), None, true, None);
             let screen = Box::new(Mutex::new(Screen { quic, acceptor: None }));
-            Role::Listening { routes: Arc::default(), screen }
+            let _reader = AbortOnDropHandle::new(transport.tasks.spawn(read(port.clone(), built)));
+            Role::Listening { routes: Arc::default(), screen, _reader }
         })
     }
 
@@ -111,33 +113,27 @@ impl Port {
         transport: &Arc<Transport>,
         peer: SocketAddr,
     ) -> Result<Registration> {
-        let inbox = Arc::<Inbox>::default();
-        inbox.admit();
         let doing = || "cannot open a UDP socket".to_owned();
-        let port =
-            Self::new(transport, udp::any_address(peer), doing, |_| Role::Dialling(inbox.clone()))?;
-        Ok(Registration { port, inbox, number: 0 })
+        let port = Self::new(transport, udp::any_address(peer), doing, |_, _| Role::Dialling)?;
+        Ok(Registration::new(port, Arc::default(), 0))
     }
 
     fn new(
         transport: &Arc<Transport>,
         addr: SocketAddr,
         doing: impl Fn() -> String,
-        role: impl FnOnce(&PortKeys) -> Role,
+        role: impl FnOnce(&PortKeys, &Weak<Self>) -> Role,
     ) -> Result<Arc<Self>> {
         let _runtime = transport.runtime.enter();
         let failed = |error| Error::io(doing(), error);
         let socket = Arc::new(bind_socket(&transport.settings, addr).map_err(failed)?);
         let local_addr = socket.local_addr().map_err(failed)?;
         let keys = transport.port_keys(local_addr);
-        // The reader starts when this is dropped, since it cannot reach a port that is half built.
-        let (_building, built) = oneshot::channel();
         Ok(Arc::new_cyclic(|port| Self {
-            _reader: AbortOnDropHandle::new(transport.tasks.spawn(read(port.clone(), built))),
             transport: transport.clone(),
             socket,
             local_addr,
-            role: role(&keys),
+            role: role(&keys, port),
             keys,
         }))
     }
@@ -164,10 +160,7 @@ impl Port {
 
     fn sort(self: &Arc<Self>, datagrams: &mut Vec<Datagram>) {
         let now = self.transport.settings.network.now();
-        let (routes, screen) = match &self.role {
-            Role::Dialling(inbox) => return inbox.push(datagrams.drain(..), now),
-            Role::Listening { routes, screen } => (routes, screen),
-        };
+        let Role::Listening { routes, screen, .. } = &self.role else { return };
         let mut datagrams = datagrams.drain(..).peekable();
         while let Some(first) = datagrams.next() {
             let Some(inbox) = lock(routes).find(&first.bytes) else {
@@ -237,44 +230,7 @@ impl Port {
         if let Some(evicted) = evicted {
             evicted.evict();
         }
-        Arrival { registration: Registration { port: self.clone(), inbox, number }, first, time }
-    }
-}
-
-impl Registration {
-    /// The configuration of the connection's own QUIC endpoint, whose ids lead to its inbox.
-    pub(super) fn endpoint_config(&self) -> Arc<EndpointConfig> {
-        let port = &self.port;
-        let mut config = port.transport.endpoint_config(&port.keys);
-        if let Role::Listening { routes, .. } = &port.role {
-            let routes = routes.clone();
-            let keys = port.keys.clone();
-            let number = self.number;
-            config.cid_generator(move || {
-                Box::new(RoutedIds { ids: keys.id_generator(), routes: routes.clone(), number })
-            });
-        }
-        Arc::new(config)
-    }
-
-    /// Stops counting the connection as a handshake. Returns false if others have filled the port
-    /// since it began, or have evicted it.
-    pub(super) fn admit(&self) -> bool {
-        let Role::Listening { routes, .. } = &self.port.role else { return true };
-        let admitted =
-            lock(routes).admit(self.number, self.port.transport.settings.max_connections);
-        if admitted {
-            self.inbox.admit();
-        }
-        admitted
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        if let Role::Listening { routes, .. } = &self.port.role {
-            lock(routes).remove(self.number);
-        }
+        Arrival { registration: Registration::new(self.clone(), inbox, number), first, time }
     }
 }
 
@@ -285,19 +241,13 @@ async fn read(port: Weak<Port>, built: oneshot::Receiver<()>) {
     loop {
         let batch = poll_fn(|cx| {
             let Some(port) = port.upgrade() else { return Poll::Pending };
-            port.socket.poll_recv(cx, &mut datagrams).map_ok(|more| {
+            port.socket.poll_recv(cx, &mut datagrams).map(|more| {
                 port.sort(&mut datagrams);
                 more
             })
         });
-        match batch.await {
-            Ok(false) => {}
-            Ok(true) => tokio::task::yield_now().await,
-            Err(error) => {
-                // Such errors pass, or else the connections time out and say so.
-                tracing::debug!(%error, "cannot receive");
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
+        if batch.await {
+            tokio::task::yield_now().await;
         }
     }
 }

@@ -26,6 +26,15 @@ const IDS_KEPT: usize = 32;
 /// An id that we issued.
 pub(super) type IssuedId = [u8; 8];
 
+/// What a connection is admitted for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Primary,
+    Lane,
+    /// A lane that nobody asked for. These are counted apart, so that they keep no client out.
+    AutomaticLane,
+}
+
 #[derive(Default)]
 pub(super) struct Routes {
     /// By a number that rises in the order of arrival.
@@ -37,13 +46,14 @@ pub(super) struct Routes {
     /// The connections that are neither admitted nor evicted.
     handshakes: BTreeSet<u64>,
     admitted: usize,
+    automatic_lanes: usize,
 }
 
 struct Route {
     inbox: Arc<Inbox>,
     first_id: Vec<u8>,
     issued_ids: VecDeque<IssuedId>,
-    admitted: bool,
+    admitted: Option<Purpose>,
 }
 
 /// Makes one connection's ids, and adds each to the port's routes before the peer can know it.
@@ -81,7 +91,7 @@ impl Routes {
             inbox,
             first_id: first_id.to_vec(),
             issued_ids: VecDeque::new(),
-            admitted: false,
+            admitted: None,
         };
         self.connections.insert(number, route);
         (number, evicted)
@@ -89,20 +99,21 @@ impl Routes {
 
     /// Stops counting a connection as a handshake. Returns false if it has been evicted, or if
     /// `limit` connections are admitted already.
-    pub(super) fn admit(&mut self, number: u64, limit: usize) -> bool {
-        let Some(route) = self.connections.get_mut(&number) else { return false };
-        if self.admitted >= limit || !self.handshakes.remove(&number) {
+    pub(super) fn admit(&mut self, number: u64, purpose: Purpose, limit: usize) -> bool {
+        if *self.count_of(purpose) >= limit || !self.handshakes.remove(&number) {
             return false;
         }
-        route.admitted = true;
-        self.admitted += 1;
+        *self.count_of(purpose) += 1;
+        self.connections.entry(number).and_modify(|route| route.admitted = Some(purpose));
         true
     }
 
     pub(super) fn remove(&mut self, number: u64) {
         let Some(route) = self.connections.remove(&number) else { return };
         self.handshakes.remove(&number);
-        self.admitted -= usize::from(route.admitted);
+        if let Some(purpose) = route.admitted {
+            *self.count_of(purpose) -= 1;
+        }
         self.by_first_id.remove(&route.first_id);
         for id in &route.issued_ids {
             self.by_issued_id.remove(id);
@@ -115,6 +126,13 @@ impl Routes {
 
     pub(super) fn admitted(&self) -> usize {
         self.admitted
+    }
+
+    fn count_of(&mut self, purpose: Purpose) -> &mut usize {
+        match purpose {
+            Purpose::Primary | Purpose::Lane => &mut self.admitted,
+            Purpose::AutomaticLane => &mut self.automatic_lanes,
+        }
     }
 
     /// Makes `id` lead to connection `number`. Returns false if it leads to one already.
@@ -197,6 +215,9 @@ mod tests {
             let (_, evicted) = routes.add(&index.to_le_bytes(), Arc::default());
             assert_eq!(evicted.is_some(), index == MAX_HANDSHAKES);
         }
-        assert_eq!([0, 1, 2].map(|number| routes.admit(number, 1)), [false, true, false]);
+        let admitted = [0, 1, 2].map(|number| routes.admit(number, Purpose::Primary, 1));
+        assert_eq!(admitted, [false, true, false]);
+        let admitted = [2, 3].map(|number| routes.admit(number, Purpose::AutomaticLane, 1));
+        assert_eq!((admitted, routes.admitted()), ([true, false], 1));
     }
 }

@@ -19,6 +19,9 @@ use super::{
 };
 use crate::transport::datagram::{Datagram, Sent};
 
+/// The most datagrams in one receive, about as on a real socket.
+const BATCH: usize = 160;
+
 /// One address of a [`Network`], for `Config::simulate`.
 #[derive(Debug, Clone)]
 pub struct Host {
@@ -123,18 +126,19 @@ impl Socket {
         &self,
         cx: &mut Context<'_>,
         out: &mut Vec<Datagram>,
-    ) -> Poll<()> {
+    ) -> Poll<bool> {
         let network = &self.host.network;
         let mut world = network.world();
         let now = network.elapsed();
         world.pass_downlinks(now);
         let Some(mailbox) = self.mailbox(&mut world) else { return Poll::Pending };
-        while let Some(packet) = mailbox.packets.first_entry().filter(|first| first.key().0 <= now)
+        while out.len() < BATCH
+            && let Some(packet) = mailbox.packets.first_entry().filter(|first| first.key().0 <= now)
         {
             out.push(packet.remove());
         }
         if !out.is_empty() {
-            return Poll::Ready(());
+            return Poll::Ready(out.len() == BATCH);
         }
         mailbox.reader.register(cx);
         if let Some((&(due, _), _)) = mailbox.packets.first_key_value() {

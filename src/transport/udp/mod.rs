@@ -3,6 +3,9 @@
 mod icmp;
 mod route;
 mod send;
+#[cfg(target_os = "linux")]
+mod sibling;
+mod slots;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
@@ -14,18 +17,15 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bytes::BytesMut;
 use icmp::IcmpReports;
 use quinn_proto::EcnCodepoint;
 use quinn_udp::{RecvMeta, UdpSocketState};
 pub(super) use route::{any_address, route};
+use slots::{SLOT_BYTES, Slot};
 use socket2::{Domain, SockRef, Type};
 use tokio::{io::Interest, net::UdpSocket};
 
 use super::datagram::Datagram;
-
-/// The kernel joins a run of packets into one buffer of up to this size.
-const SLOT_BYTES: usize = 1 << 16;
 
 /// Buffers in one receive. They are decrypted and copied out while still in the core's cache.
 const SLOTS: usize = if quinn_udp::BATCH_SIZE < 4 { quinn_udp::BATCH_SIZE } else { 4 };
@@ -36,7 +36,7 @@ const RECEIVES: usize = 8;
 
 thread_local! {
     /// One for each thread, so that a thousand sockets cost no more than one.
-    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; SLOTS * SLOT_BYTES]);
+    static SCRATCH: RefCell<[Slot; SLOTS]> = RefCell::default();
 }
 
 #[derive(Debug)]
@@ -50,65 +50,67 @@ pub(super) struct Socket {
 
 impl Socket {
     pub(super) fn bind(addr: SocketAddr, buffer: usize) -> io::Result<Self> {
-        let socket = socket2::Socket::new(Domain::for_address(addr), Type::DGRAM, None)?;
-        // All three are wishes: a system that refuses or caps them still works.
-        if addr.is_ipv6() {
-            let _ = socket.set_only_v6(false);
-        }
-        let _ = socket.set_recv_buffer_size(buffer);
-        let _ = socket.set_send_buffer_size(buffer);
+        let socket = unbound(addr, buffer)?;
         socket.bind(&addr.into())?;
+        Self::new(socket)
+    }
+
+    fn new(socket: socket2::Socket) -> io::Result<Self> {
         let state = UdpSocketState::new((&socket).into())?;
         let io = UdpSocket::from_std(socket.into())?;
         let reports = IcmpReports::new(&io);
         Ok(Self { io, max_segments: state.max_gso_segments(), state: RwLock::new(state), reports })
     }
 
-    pub(super) fn poll_recv(
-        &self,
-        cx: &mut Context<'_>,
-        out: &mut Vec<Datagram>,
-    ) -> Poll<io::Result<bool>> {
-        loop {
-            ready!(self.io.poll_recv_ready(cx))?;
-            // A batch that is not full has emptied the socket. Telling tokio so saves the system
-            // call that would only find that out.
-            let full = self.io.try_io(Interest::READABLE, || {
-                for _ in 0..RECEIVES {
-                    if self.receive(out)? < SLOTS {
-                        return Err(io::ErrorKind::WouldBlock.into());
-                    }
-                    if out.iter().map(|datagram| datagram.bytes.len()).sum::<usize>() >= SLOT_BYTES
-                    {
-                        break;
-                    }
-                }
-                Ok(())
-            });
-            match full {
-                Ok(()) => return Poll::Ready(Ok(true)),
-                Err(_) if !out.is_empty() => return Poll::Ready(Ok(false)),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(error) => {
-                    // The error is most likely an ICMP report, and then nothing is wrong.
-                    let reported = self.reports.collect(&self.io);
-                    let harmless = reported || error.kind() == io::ErrorKind::ConnectionRefused;
-                    return Poll::Ready(if harmless { Ok(true) } else { Err(error) });
-                }
+    /// Fills `out`, which is empty, with one batch, and says whether more may be waiting.
+    pub(super) fn poll_recv(&self, cx: &mut Context<'_>, out: &mut Vec<Datagram>) -> Poll<bool> {
+        // This fails only while the runtime shuts down, which also ends the caller.
+        while ready!(self.io.poll_recv_ready(cx)).is_ok() {
+            let more = self.io.try_io(Interest::READABLE, || self.receive_batch(out)).is_ok();
+            if more || !out.is_empty() {
+                return Poll::Ready(more);
             }
         }
+        Poll::Pending
+    }
+
+    /// Fails with `WouldBlock` if the socket is not worth reading until another datagram comes.
+    fn receive_batch(&self, out: &mut Vec<Datagram>) -> io::Result<()> {
+        let emptied = Err(io::ErrorKind::WouldBlock.into());
+        for _ in 0..RECEIVES {
+            match self.receive(out) {
+                Ok(SLOTS) => {}
+                // Telling tokio now saves the system call that would only find the socket empty.
+                Ok(_) => return emptied,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return emptied,
+                // The error is most likely an ICMP report, and then nothing is wrong.
+                Err(error)
+                    if self.reports.collect(&self.io)
+                        || error.kind() == io::ErrorKind::ConnectionRefused =>
+                {
+                    break;
+                }
+                Err(error) => {
+                    // Such errors pass, or else the connections time out and say so.
+                    tracing::debug!(%error, "cannot receive");
+                    return emptied;
+                }
+            }
+            if out.iter().map(|datagram| datagram.bytes.len()).sum::<usize>() >= SLOT_BYTES {
+                break;
+            }
+        }
+        Ok(())
     }
 
     fn receive(&self, out: &mut Vec<Datagram>) -> io::Result<usize> {
         SCRATCH.with_borrow_mut(|scratch| {
             let mut metas = [RecvMeta::default(); SLOTS];
-            let mut slots = scratch.chunks_mut(SLOT_BYTES).map(IoSliceMut::new);
-            let mut slots: [_; SLOTS] =
-                std::array::from_fn(|_| slots.next().expect("the scratch holds every slot"));
-            let count = self.state().recv((&self.io).into(), &mut slots, &mut metas)?;
-            for (meta, slot) in metas.iter().zip(&slots).take(count) {
+            let mut rooms = scratch.each_mut().map(|slot| IoSliceMut::new(slot.room()));
+            let count = self.state().recv((&self.io).into(), &mut rooms, &mut metas)?;
+            for (meta, slot) in metas.iter().zip(scratch).take(count) {
                 let ecn = meta.ecn.and_then(|ecn| EcnCodepoint::from_bits(ecn as u8));
-                let mut run = BytesMut::from(&slot[..meta.len]);
+                let mut run = slot.take(meta.len);
                 while !run.is_empty() {
                     let bytes = match meta.stride {
                         stride if stride > 0 && stride < run.len() => run.split_to(stride),
@@ -146,4 +148,15 @@ impl Socket {
     fn state(&self) -> RwLockReadGuard<'_, UdpSocketState> {
         self.state.read().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn unbound(addr: SocketAddr, buffer: usize) -> io::Result<socket2::Socket> {
+    let socket = socket2::Socket::new(Domain::for_address(addr), Type::DGRAM, None)?;
+    // All three are wishes: a system that refuses or caps them still works.
+    if addr.is_ipv6() {
+        let _ = socket.set_only_v6(false);
+    }
+    let _ = socket.set_recv_buffer_size(buffer);
+    let _ = socket.set_send_buffer_size(buffer);
+    Ok(socket)
 }

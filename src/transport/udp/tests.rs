@@ -27,7 +27,7 @@ async fn receive(socket: &Socket, count: usize) -> Vec<Datagram> {
     let mut all = Vec::new();
     while all.len() < count {
         let mut batch = Vec::new();
-        poll_fn(|cx| socket.poll_recv(cx, &mut batch)).await.unwrap();
+        poll_fn(|cx| socket.poll_recv(cx, &mut batch)).await;
         all.append(&mut batch);
     }
     all

@@ -44,9 +44,10 @@ pub(in crate::pipe) struct Lease {
 }
 
 impl Budget {
-    /// One connection may hold at most `most` of `total`.
-    pub(in crate::pipe) fn new(total: u64, most: u64) -> Self {
-        let state = State { ledger: Ledger::new(total, most), signals: FxHashMap::default() };
+    /// One connection may hold at most `most` of `total`, or `most_on_long_path` to fill one.
+    pub(in crate::pipe) fn new(total: u64, most: u64, most_on_long_path: u64) -> Self {
+        let ledger = Ledger::new(total, most, most_on_long_path);
+        let state = State { ledger, signals: FxHashMap::default() };
         Self { usage: Arc::new(MemoryUsage::new(total)), state: Mutex::new(state) }
     }
 

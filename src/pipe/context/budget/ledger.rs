@@ -19,9 +19,10 @@ const SLICES: u64 = 256;
 
 #[derive(Debug)]
 pub(super) struct Ledger {
-    /// The endpoint's budget, and the most that one connection may hold.
     total: u64,
+    /// The most that one connection may hold, and the same if it wants that for a long path.
     most: u64,
+    most_on_long_path: u64,
     loans: BTreeMap<u64, Loan>,
     next_id: u64,
     /// The credit that all connections hold.
@@ -45,10 +46,11 @@ struct Loan {
 }
 
 impl Ledger {
-    pub(super) fn new(total: u64, most: u64) -> Self {
+    pub(super) fn new(total: u64, most: u64, most_on_long_path: u64) -> Self {
         Self {
             total,
             most,
+            most_on_long_path,
             loans: BTreeMap::new(),
             next_id: 0,
             lent: 0,
@@ -174,6 +176,9 @@ impl Ledger {
             self.loans.values().map(target).fold(0, u64::saturating_add)
         };
         let room = self.most_of(self.lendable());
+        if sum_with(self.most_on_long_path) <= room {
+            return self.most_on_long_path;
+        }
         let mut cap = self.most;
         while cap > even && sum_with(cap) > room {
             cap /= 2;
@@ -220,7 +225,7 @@ mod tests {
     const MIB: u64 = 1 << 20;
 
     fn ledger() -> Ledger {
-        Ledger::new(1024 * MIB, 256 * MIB)
+        Ledger::new(1024 * MIB, 256 * MIB, 256 * MIB)
     }
 
     fn join(ledger: &mut Ledger) -> u64 {
@@ -270,6 +275,18 @@ mod tests {
         return_surplus(&mut ledger);
         want(&mut ledger, 500, u64::MAX);
         assert_eq!(ledger.loans[&500].held, 256 * MIB);
+    }
+
+    #[test]
+    fn a_long_path_gets_more_only_while_the_others_have_what_they_want() {
+        let mut ledger = Ledger::new(1024 * MIB, 256 * MIB, 512 * MIB);
+        let (long, other) = (join(&mut ledger), join(&mut ledger));
+        want(&mut ledger, long, 512 * MIB);
+        return_surplus(&mut ledger);
+        assert_eq!(ledger.loans[&long].held, 512 * MIB);
+        want(&mut ledger, other, 256 * MIB);
+        return_surplus(&mut ledger);
+        assert_eq!([long, other].map(|id| ledger.loans[&id].held), [256 * MIB; 2]);
     }
 
     #[test]

@@ -11,8 +11,11 @@ const LEAST_WANTED: u64 = 1 << 20;
 #[derive(Debug)]
 pub(in crate::pipe::proto) struct SendCredit {
     budget: u64,
-    /// The most that the peer would ever make the budget. If it takes no notices, the budget.
+    /// The most that the peer would make the budget. If it takes no notices, the budget.
     largest: u64,
+    /// The same on a path that a pipe cannot fill with that, and whether this is one.
+    long_path_budget: u64,
+    path_is_long: bool,
     /// The excess of all pipes.
     used: u64,
     terms: Terms,
@@ -28,6 +31,8 @@ impl SendCredit {
         Self {
             budget,
             largest: largest.max(budget),
+            long_path_budget: 0,
+            path_is_long: false,
             used: 0,
             terms: Terms { granted: 0, target: budget, heard: 0 },
             demand: Demand::default(),
@@ -36,12 +41,21 @@ impl SendCredit {
         }
     }
 
+    pub(in crate::pipe::proto) fn with_long_path_budget(self, long_path_budget: u64) -> Self {
+        Self { long_path_budget, ..self }
+    }
+
+    /// Takes in how many bytes a pipe must send ahead to keep the path full.
+    pub(in crate::pipe::proto) fn set_path_window(&mut self, bytes: u64) {
+        self.path_is_long = bytes > self.largest / 2;
+    }
+
     /// Whether the pipe with `account` may use `total` now.
     pub(in crate::pipe::proto) fn allows(&self, account: &Account, total: u64) -> bool {
         self.budget_for(account, total) <= self.budget.min(self.terms.target)
     }
 
-    /// Whether it could, if the peer gave all the credit that it ever does.
+    /// Whether it could, if the peer gave all the credit that it does on any path.
     pub(in crate::pipe::proto) fn could_allow(&self, account: &Account, total: u64) -> bool {
         self.budget_for(account, total) <= self.largest
     }
@@ -49,10 +63,7 @@ impl SendCredit {
     /// Notes that the pipe with `account` would use `total`. Returns whether more is wanted now.
     pub(in crate::pipe::proto) fn note_need(&mut self, account: &Account, total: u64) -> bool {
         let needed = self.budget_for(account, total);
-        if needed <= self.needed {
-            return false;
-        }
-        self.needed = needed;
+        self.needed = self.needed.max(needed);
         let before = self.demand.wanted;
         self.demand.wanted = before.max(self.wanted_for(needed));
         self.demand.wanted > before
@@ -120,7 +131,8 @@ impl SendCredit {
             return 0;
         }
         let ample = needed.saturating_mul(2).checked_next_power_of_two().unwrap_or(u64::MAX);
-        ample.max(LEAST_WANTED).min(self.largest)
+        let most = if self.path_is_long { self.long_path_budget } else { 0 };
+        ample.max(LEAST_WANTED).min(most.max(self.largest))
     }
 
     /// Gives back the credit that is over the target and unused.
@@ -151,6 +163,17 @@ mod tests {
             assert!(credit.allows(&account, RESERVE + share));
             assert!(!credit.allows(&account, RESERVE + share + 1));
             credit.charge(&mut account, RESERVE + share);
+        }
+    }
+
+    #[test]
+    fn more_than_the_largest_budget_is_wanted_only_on_a_long_path_and_never_for_one_message() {
+        let mut credit = SendCredit::new(0, 256 * MIB).with_long_path_budget(600 * MIB);
+        for (path_window, wanted) in [(128 * MIB, 256 * MIB), (129 * MIB, 600 * MIB)] {
+            credit.set_path_window(path_window);
+            assert!(credit.note_need(&Account::default(), 200 * MIB));
+            assert_eq!(credit.demand().wanted, wanted);
+            assert!(!credit.could_allow(&Account::default(), 200 * MIB));
         }
     }
 

@@ -1,0 +1,98 @@
+//! Measures what a session carries while it has stripes under way.
+
+use std::{future::poll_fn, sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::pipe::session::{Session, Totals};
+
+/// A sample covers one round trip, or this if it is longer, which outlasts a busy host's stalls.
+const SHORTEST_SAMPLE: Duration = Duration::from_millis(25);
+
+/// How many samples make one reading.
+const SAMPLES: usize = 4;
+
+/// A reading that is no more than this many times the last shows that the rate has stopped rising.
+const STEADY: f64 = 1.1;
+
+/// About what a new flow sends in its first round trip. That doubles in each one after it.
+const FIRST_WINDOW: f64 = 45_000.0;
+
+/// How long a session goes without a stripe before it counts as idle.
+const IDLE: Duration = Duration::from_secs(60);
+
+/// The session has long had no stripe under way.
+pub(super) struct Idle;
+
+pub(super) struct Meter {
+    session: Arc<Session>,
+}
+
+impl Meter {
+    pub(super) fn new(session: Arc<Session>) -> Self {
+        Self { session }
+    }
+
+    pub(super) async fn wait_for_stripes(&self) -> Totals {
+        poll_fn(|cx| self.session.with(|state| state.poll_has_stripes(cx))).await
+    }
+
+    /// Waits for `time`, and then for stripes.
+    pub(super) async fn pause(&self, time: Duration) -> Result<(), Idle> {
+        sleep(time).await;
+        self.busy().await.map(drop)
+    }
+
+    /// Waits until new flows have had the time to reach `rate`, in bytes a second.
+    pub(super) async fn let_flows_start(&self, rate: f64) -> Result<(), Idle> {
+        let round_trip = self.busy().await?.path.min_rtt;
+        let doublings = (rate * round_trip.as_secs_f64() / FIRST_WINDOW).max(1.0).log2();
+        let mut left = round_trip.mul_f64(doublings + 2.0);
+        while !left.is_zero() {
+            left = left.saturating_sub(self.sample().await?.1);
+        }
+        Ok(())
+    }
+
+    /// The bytes a second in both directions together, once they have stopped rising.
+    pub(super) async fn steady_rate(&self) -> Result<f64, Idle> {
+        let mut last = self.reading().await?;
+        loop {
+            let next = self.reading().await?;
+            if next <= last * STEADY {
+                return Ok(next.max(last));
+            }
+            last = next;
+        }
+    }
+
+    /// The second highest of some samples, which neither one burst nor a gap between messages moves.
+    async fn reading(&self) -> Result<f64, Idle> {
+        let mut rates = [0.0; SAMPLES];
+        for rate in &mut rates {
+            let (bytes, time) = self.sample().await?;
+            *rate = bytes as f64 / time.as_secs_f64();
+        }
+        rates.sort_by(f64::total_cmp);
+        Ok(rates[SAMPLES - 2])
+    }
+
+    /// The bytes that arrived in some time that began and ended with stripes under way.
+    async fn sample(&self) -> Result<(u64, Duration), Idle> {
+        let arrived = |Totals { path, .. }| {
+            (path.bytes_sent + path.bytes_received).saturating_sub(path.bytes_lost)
+        };
+        loop {
+            let (first, began) = (self.busy().await?, Instant::now());
+            sleep(first.path.min_rtt.max(SHORTEST_SAMPLE)).await;
+            let last = self.session.with(|state| state.totals());
+            if last.has_stripes {
+                return Ok((arrived(last).saturating_sub(arrived(first)), began.elapsed()));
+            }
+        }
+    }
+
+    async fn busy(&self) -> Result<Totals, Idle> {
+        timeout(IDLE, self.wait_for_stripes()).await.map_err(|_| Idle)
+    }
+}

@@ -1,0 +1,171 @@
+//! One connection's place at its port, and the way in for its datagrams.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Instant,
+};
+
+use quinn_proto::EndpointConfig;
+
+use super::{
+    Port, Purpose, Role,
+    inbox::{Inbox, Remainder},
+    own_socket::OwnSocket,
+    routes::{IssuedId, RoutedIds, short_header_id},
+};
+use crate::{
+    sync::lock,
+    transport::{datagram::Datagram, socket::Socket},
+};
+
+/// Dropping it frees the place.
+pub(in crate::transport) struct Registration {
+    /// Before the port, so that the port's address is free once its first socket has closed.
+    own: Option<OwnSocket>,
+    pub(in crate::transport) port: Arc<Port>,
+    /// What a listening port's reader has sorted out for this connection.
+    inbox: Arc<Inbox>,
+    /// The connection's number in a listening port's routes.
+    number: u64,
+    /// The last id that was found to lead to this connection.
+    id: Option<IssuedId>,
+    /// What has just been read from the connection's own socket.
+    read: Vec<Datagram>,
+}
+
+impl Registration {
+    pub(super) fn new(port: Arc<Port>, inbox: Arc<Inbox>, number: u64) -> Self {
+        Self { own: None, port, inbox, number, id: None, read: Vec::new() }
+    }
+
+    /// The configuration of the connection's own QUIC endpoint, whose ids lead to its inbox.
+    pub(in crate::transport) fn endpoint_config(&self) -> Arc<EndpointConfig> {
+        let port = &self.port;
+        let mut config = port.transport.endpoint_config(&port.keys);
+        if let Role::Listening { routes, .. } = &port.role {
+            let routes = routes.clone();
+            let keys = port.keys.clone();
+            let number = self.number;
+            config.cid_generator(move || {
+                Box::new(RoutedIds { ids: keys.id_generator(), routes: routes.clone(), number })
+            });
+        }
+        Arc::new(config)
+    }
+
+    /// Stops counting the connection as a handshake, and gives it a socket of its own if it can.
+    /// Returns false if others have filled the port since it began, or have evicted it.
+    pub(in crate::transport) fn admit(
+        &mut self,
+        purpose: Purpose,
+        local_ip: Option<IpAddr>,
+        peer: SocketAddr,
+    ) -> bool {
+        let Role::Listening { routes, .. } = &self.port.role else { return true };
+        let transport = &self.port.transport;
+        if !lock(routes).admit(self.number, purpose, transport.settings.max_connections) {
+            return false;
+        }
+        self.inbox.admit();
+        let buffer = transport.settings.socket_buffer;
+        self.own = OwnSocket::new(&self.port.socket, local_ip, peer, buffer, purpose);
+        true
+    }
+
+    /// The socket to send on.
+    pub(in crate::transport) fn socket(&self) -> &Arc<Socket> {
+        self.own.as_ref().map_or(&self.port.socket, |own| &own.socket)
+    }
+
+    /// Whether no other connection's datagrams fill the buffer of its socket.
+    pub(in crate::transport) fn has_own_socket(&self) -> bool {
+        self.own.is_some() || matches!(self.port.role, Role::Dialling)
+    }
+
+    /// Notes where the peer is now.
+    pub(in crate::transport) fn follow(&mut self, peer: SocketAddr) {
+        if let Some(own) = &mut self.own {
+            own.follow(peer);
+        }
+    }
+
+    /// The network's latest report about packets to `peer`, since the last call.
+    pub(in crate::transport) fn take_report(&self, peer: SocketAddr) -> Option<io::Error> {
+        let own = self.own.as_ref().and_then(|own| own.socket.take_report(peer));
+        own.or(self.port.socket.take_report(peer))
+    }
+
+    pub(in crate::transport) fn is_evicted(&self) -> bool {
+        self.inbox.is_evicted()
+    }
+
+    /// Moves about `most` bytes of datagrams to `out`, each with the time at which it was read, and
+    /// has the task woken when more come.
+    pub(in crate::transport) fn take(
+        &mut self,
+        cx: &mut Context<'_>,
+        most: usize,
+        out: &mut Vec<(Datagram, Instant)>,
+    ) -> Remainder {
+        let remainder = self.inbox.take(cx, most, out);
+        if remainder == Remainder::Evicted || !self.has_own_socket() {
+            return remainder;
+        }
+        // A socket that has been emptied is polled again, and only that asks for the wake-up.
+        let more = match self.read_socket(cx, out) {
+            Poll::Ready(more) => more || self.read_socket(cx, out).is_ready(),
+            Poll::Pending => false,
+        };
+        if more { Remainder::More } else { remainder }
+    }
+
+    /// Reads one batch from the connection's own socket, and says whether more may be waiting.
+    fn read_socket(
+        &mut self,
+        cx: &mut Context<'_>,
+        out: &mut Vec<(Datagram, Instant)>,
+    ) -> Poll<bool> {
+        let socket = self.own.as_ref().map_or(&self.port.socket, |own| &own.socket);
+        let more = std::task::ready!(socket.poll_recv(cx, &mut self.read));
+        let now = self.port.transport.settings.network.now();
+        let mut read = std::mem::take(&mut self.read);
+        let mut strays = Vec::new();
+        for datagram in read.drain(..) {
+            if self.is_ours(&datagram.bytes) {
+                out.push((datagram, now));
+            } else {
+                strays.push(datagram);
+            }
+        }
+        self.read = read;
+        if !strays.is_empty() {
+            self.port.sort(&mut strays);
+        }
+        Poll::Ready(more)
+    }
+
+    /// A new client may have the address of an old one, and so reach the old one's socket.
+    fn is_ours(&mut self, packet: &[u8]) -> bool {
+        let Role::Listening { routes, .. } = &self.port.role else { return true };
+        let Some(id) = short_header_id(packet) else { return false };
+        if self.id != Some(id) {
+            let found = lock(routes).find(packet);
+            if !found.is_some_and(|inbox| Arc::ptr_eq(&inbox, &self.inbox)) {
+                return false;
+            }
+            self.id = Some(id);
+        }
+        true
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Role::Listening { routes, .. } = &self.port.role {
+            lock(routes).remove(self.number);
+        }
+    }
+}
