@@ -104,7 +104,7 @@ pub(in crate::pipe) async fn run_lane(
 impl LaneDriver {
     /// Resolves to true if another turn is due at once, and to false if the lane is over.
     fn turn(&mut self, conn: &mut Connection, cx: &mut Context<'_>) -> Poll<Result<bool>> {
-        let more_packets = conn.receive(cx);
+        conn.receive(cx);
         let path = conn.stats();
         let has_stripes = !(self.stripes_out.is_idle() && self.stripes_in.is_idle());
         // Registered before anything is looked at, so that no news of the session is missed.
@@ -127,7 +127,7 @@ impl LaneDriver {
         if self.phase == Phase::Sending {
             self.stripes_out.feed(conn, &self.session);
         }
-        if conn.transmit(cx) || more_packets { Poll::Ready(Ok(true)) } else { Poll::Pending }
+        if conn.transmit(cx) { Poll::Ready(Ok(true)) } else { Poll::Pending }
     }
 
     fn read(&mut self, conn: &mut Connection) -> Result<()> {

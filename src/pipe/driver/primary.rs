@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout_at};
+use tokio::{runtime::RuntimeFlavor, time::{Instant, Sleep, sleep, sleep_until, timeout_at}};
 
 use super::{
     frames::FrameStreams, idle::IdleClock, notices::Notices, stripes_in::StripeReceiver,
@@ -132,8 +132,16 @@ impl PrimaryDriver {
         done: impl Fn(&Streams, &mut Connection) -> bool,
     ) -> Result<()> {
         let conn = self.conn.as_mut().expect("the connection is taken after the last turn");
+        let runtime = &self.streams.context.transport.runtime;
+        let one_thread = runtime.runtime_flavor() == RuntimeFlavor::CurrentThread;
         loop {
             let turn = poll_fn(|cx| match self.streams.turn(conn, cx) {
+                // This runs right after the application, and saves a system call. With several
+                // threads it would wake another.
+                Ok(true) if self.streams.deferred && one_thread => {
+                    cx.waker().wake_by_ref();
+                    Poll::Pending
+                }
                 Ok(false) if done(&self.streams, conn) => Poll::Ready(Ok(false)),
                 Ok(false) => Poll::Pending,
                 more => Poll::Ready(more),
@@ -153,7 +161,7 @@ impl Streams {
         if conn.is_probing() {
             conn.set_lane_refusals(self.session.with(|state| state.lane_refusals()));
         }
-        let more_packets = conn.receive(cx);
+        conn.receive(cx);
         let alive = self.take_events(conn);
         // What came before the connection was lost is delivered first.
         let woke_application = self.read(conn, cx)?;
@@ -176,7 +184,7 @@ impl Streams {
             None => {}
         }
         self.stripes_out.feed(conn, &self.session);
-        Ok(conn.transmit(cx) || more_packets)
+        Ok(conn.transmit(cx))
     }
 
     /// When its time has come, ages the credit, and ends a session that has long had no pipe.

@@ -48,7 +48,7 @@ impl Controller for Bypass {
     }
 
     fn on_ack(&mut self, now: Instant, sent: Instant, bytes: u64, idle: bool, rtt: &RttEstimator) {
-        self.hints.count_acknowledged();
+        self.hints.count_acknowledged(bytes);
         self.inner.on_ack(now, sent, bytes, idle, rtt);
     }
 

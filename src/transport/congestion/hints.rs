@@ -20,6 +20,7 @@ pub(in crate::transport) struct Hints {
     twice: AtomicU64,
     bypass: AtomicBool,
     acknowledged: AtomicU64,
+    acknowledged_bytes: AtomicU64,
     received: AtomicU64,
     /// What the next controller that quinn asks for is to be.
     kept: Mutex<Option<Box<dyn Controller>>>,
@@ -53,8 +54,13 @@ impl Hints {
         self.bypass.load(Relaxed)
     }
 
-    pub(super) fn count_acknowledged(&self) {
+    pub(super) fn count_acknowledged(&self, bytes: u64) {
         self.acknowledged.store(self.acknowledged() + 1, Relaxed);
+        self.acknowledged_bytes.store(self.acknowledged_bytes() + bytes, Relaxed);
+    }
+
+    pub(in crate::transport) fn acknowledged_bytes(&self) -> u64 {
+        self.acknowledged_bytes.load(Relaxed)
     }
 
     /// How many of our packets the peer has acknowledged. quinn counts only the frames that say so,

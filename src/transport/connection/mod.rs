@@ -61,7 +61,9 @@ pub(crate) struct Connection {
     endpoint: Endpoint,
     handle: ConnectionHandle,
     registration: Registration,
+    /// Datagrams for QUIC, and whether the last turn left others unread.
     batch: Vec<(Datagram, Instant)>,
+    more_waiting: bool,
     output: Output,
     timer: Option<(Instant, Pin<Box<Sleep>>)>,
     hints: Arc<Hints>,
@@ -108,8 +110,8 @@ pub(crate) enum Event {
 
 /// Taking turns.
 impl Connection {
-    /// Takes in waiting packets and expired timers. Returns whether more packets are waiting.
-    pub(crate) fn receive(&mut self, cx: &mut Context<'_>) -> bool {
+    /// Takes in waiting packets and expired timers.
+    pub(crate) fn receive(&mut self, cx: &Context<'_>) {
         let remainder = self.registration.take(cx, TURN_BYTES, &mut self.batch);
         if remainder == Remainder::Evicted {
             self.lose(explain::evicted());
@@ -139,7 +141,7 @@ impl Connection {
             self.bypass_window = true;
         }
         self.serve_endpoint();
-        remainder == Remainder::More
+        self.more_waiting = remainder == Remainder::More;
     }
 
     pub(crate) fn event(&mut self) -> Option<Event> {
@@ -166,9 +168,10 @@ impl Connection {
         Some(event)
     }
 
-    /// Sends packets and sets the timer. Returns whether another turn is due at once.
+    /// Sends packets, and returns whether another turn is due at once. If not, the task is woken when
+    /// one is.
     pub(crate) fn transmit(&mut self, cx: &mut Context<'_>) -> bool {
-        if self.send(cx) {
+        if self.send(cx) || self.more_waiting || self.registration.watch(cx, &mut self.batch) {
             return true;
         }
         let Some(mut deadline) = self.quic.poll_timeout() else { return false };
@@ -202,9 +205,9 @@ impl Connection {
     ) -> T {
         loop {
             let turn = poll_fn(|cx| {
-                let more = self.receive(cx);
+                self.receive(cx);
                 let answer = done(self);
-                let more = self.transmit(cx) || more;
+                let more = self.transmit(cx);
                 if more || answer.is_some() { Poll::Ready(answer) } else { Poll::Pending }
             });
             match turn.await {
@@ -389,6 +392,7 @@ impl Connection {
             handle,
             registration,
             batch: Vec::new(),
+            more_waiting: false,
             timer: None,
             hints,
             bypass_window: false,
@@ -484,7 +488,7 @@ impl Connection {
             acks_received: self.hints.acknowledged(),
             packets_sent: stats.udp_tx.datagrams,
             packets_lost: stats.path.lost_packets,
-            bytes_lost: stats.path.lost_bytes,
+            bytes_acknowledged: self.hints.acknowledged_bytes(),
             refusals: self.refusals,
             send_buffer: self.socket_buffers.0,
             receive_buffer: self.socket_buffers.1,

@@ -13,7 +13,7 @@ pub(crate) struct PathStats {
     pub(crate) acks_received: u64,
     pub(crate) packets_sent: u64,
     pub(crate) packets_lost: u64,
-    pub(crate) bytes_lost: u64,
+    pub(crate) bytes_acknowledged: u64,
     /// How many probes the peer's host has answered with "port unreachable".
     pub(crate) refusals: u64,
     pub(crate) send_buffer: usize,
@@ -29,7 +29,7 @@ impl PathStats {
             bytes_received: self.bytes_received + other.bytes_received,
             packets_sent: self.packets_sent + other.packets_sent,
             packets_lost: self.packets_lost + other.packets_lost,
-            bytes_lost: self.bytes_lost + other.bytes_lost,
+            bytes_acknowledged: self.bytes_acknowledged + other.bytes_acknowledged,
             refusals: self.refusals + other.refusals,
             ..self
         }

@@ -4,7 +4,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker, ready},
     time::Instant,
 };
 
@@ -102,24 +102,33 @@ impl Registration {
         self.inbox.is_evicted()
     }
 
-    /// Moves about `most` bytes of datagrams to `out`, each with the time at which it was read, and
-    /// has the task woken when more come.
+    /// Fills `out` with about `most` bytes of datagrams, each with the time at which it was read. The
+    /// task is woken when more reach the inbox. For its own socket it must [`watch`](Self::watch).
     pub(in crate::transport) fn take(
         &mut self,
-        cx: &mut Context<'_>,
+        cx: &Context<'_>,
         most: usize,
         out: &mut Vec<(Datagram, Instant)>,
     ) -> Remainder {
+        let watched = !out.is_empty();
         let remainder = self.inbox.take(cx, most, out);
-        if remainder == Remainder::Evicted || !self.has_own_socket() {
+        if remainder == Remainder::Evicted || watched {
             return remainder;
         }
-        // A socket that has been emptied is polled again, and only that asks for the wake-up.
-        let more = match self.read_socket(cx, out) {
-            Poll::Ready(more) => more || self.read_socket(cx, out).is_ready(),
-            Poll::Pending => false,
-        };
-        if more { Remainder::More } else { remainder }
+        // A task that is woken while it runs is handed to another thread, so this asks for no waking.
+        match self.read_socket(&mut Context::from_waker(Waker::noop()), out) {
+            Poll::Ready(true) => Remainder::More,
+            _ => remainder,
+        }
+    }
+
+    /// Has the task woken when datagrams reach its own socket. Returns true instead if some have.
+    pub(in crate::transport) fn watch(
+        &mut self,
+        cx: &mut Context<'_>,
+        out: &mut Vec<(Datagram, Instant)>,
+    ) -> bool {
+        self.read_socket(cx, out).is_ready()
     }
 
     /// Reads one batch from the connection's own socket, and says whether more may be waiting.
@@ -128,8 +137,11 @@ impl Registration {
         cx: &mut Context<'_>,
         out: &mut Vec<(Datagram, Instant)>,
     ) -> Poll<bool> {
+        if !self.has_own_socket() {
+            return Poll::Pending;
+        }
         let socket = self.own.as_ref().map_or(&self.port.socket, |own| &own.socket);
-        let more = std::task::ready!(socket.poll_recv(cx, &mut self.read));
+        let more = ready!(socket.poll_recv(cx, &mut self.read));
         let now = self.port.transport.settings.network.now();
         let mut read = std::mem::take(&mut self.read);
         let mut strays = Vec::new();

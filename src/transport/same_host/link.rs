@@ -6,11 +6,11 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use rustix::net::{self, SendFlags, Shutdown};
-use tokio::{
-    io::{AsyncRead, Interest, ReadBuf},
-    net::UnixStream,
+use rustix::{
+    io::Errno,
+    net::{self, RecvFlags, SendFlags, Shutdown},
 };
+use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::{Result, allowance::Allowed, wire::SlotRecord};
 
@@ -18,8 +18,9 @@ use crate::{Result, allowance::Allowed, wire::SlotRecord};
 const READ_BYTES: usize = 4 * SlotRecord::SLOTS * SlotRecord::BYTES;
 
 pub(crate) struct Link {
-    socket: UnixStream,
-    /// What has been read and not decoded, and what the socket has had no room for.
+    /// Not watched for room to send, which every read of the peer's would announce.
+    socket: AsyncFd<OwnedFd>,
+    /// What has been read and not decoded, and what is to be sent.
     input: Vec<u8>,
     output: Vec<u8>,
     _allowed: Allowed,
@@ -27,20 +28,28 @@ pub(crate) struct Link {
 
 impl Link {
     pub(super) fn new(socket: OwnedFd, _allowed: Allowed) -> io::Result<Self> {
-        let socket = UnixStream::from_std(socket.into())?;
+        let socket = AsyncFd::with_interest(socket, Interest::READABLE)?;
         Ok(Self { socket, input: Vec::new(), output: Vec::new(), _allowed })
     }
 
     /// Reads some more records. It fails once the peer has closed the socket.
     pub(crate) fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut bytes = [0; READ_BYTES];
-        let mut bytes = ReadBuf::new(&mut bytes);
-        ready!(std::pin::Pin::new(&mut self.socket).poll_read(cx, &mut bytes))?;
-        if bytes.filled().is_empty() {
-            return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+        loop {
+            let mut ready = ready!(self.socket.poll_read_ready(cx))?;
+            match net::recv(&self.socket, &mut bytes, RecvFlags::empty()) {
+                Ok((0, _)) => return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into())),
+                Ok((len, _)) => {
+                    if len < READ_BYTES {
+                        ready.clear_ready();
+                    }
+                    self.input.extend(&bytes[..len]);
+                    return Poll::Ready(Ok(()));
+                }
+                Err(Errno::WOULDBLOCK) => ready.clear_ready(),
+                Err(errno) => return Poll::Ready(Err(errno.into())),
+            }
         }
-        self.input.extend(bytes.filled());
-        Poll::Ready(Ok(()))
     }
 
     /// The next of the records that have been read.
@@ -50,28 +59,20 @@ impl Link {
         Some(record)
     }
 
-    /// Queues a record for [`poll_flush`](Self::poll_flush).
+    /// Queues a record for [`flush`](Self::flush).
     pub(crate) fn push(&mut self, record: SlotRecord) {
         record.encode(&mut self.output);
     }
 
-    /// Whether records wait to be flushed.
-    pub(crate) fn has_output(&self) -> bool {
-        !self.output.is_empty()
-    }
-
-    pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    /// Sends the queued records. There are never more under way than slots, so a socket without room
+    /// for them is an error.
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
         while !self.output.is_empty() {
-            ready!(self.socket.poll_write_ready(cx))?;
             // A plain write to a dead peer would raise SIGPIPE, which a host program may not ignore.
-            let send = || Ok(net::send(&self.socket, &self.output, SendFlags::NOSIGNAL)?);
-            match self.socket.try_io(Interest::WRITABLE, send) {
-                Ok(sent) => drop(self.output.drain(..sent)),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(error) => return Poll::Ready(Err(error)),
-            }
+            let sent = net::send(&self.socket, &self.output, SendFlags::NOSIGNAL)?;
+            self.output.drain(..sent);
         }
-        Poll::Ready(Ok(()))
+        Ok(())
     }
 
     /// Ends the link for the peer too, even if a forked child holds the socket.

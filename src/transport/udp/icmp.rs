@@ -11,8 +11,7 @@ use std::{
     sync::Mutex,
 };
 
-use tokio::net::UdpSocket;
-
+use super::Watched;
 use crate::sync::lock;
 
 /// Anyone can forge a report. Past this many addresses all are forgotten, and a peer that is really
@@ -25,13 +24,13 @@ pub(super) struct IcmpReports(Mutex<HashMap<(IpAddr, u16), i32>>);
 
 impl IcmpReports {
     /// Asks for reports on `socket`. A system that refuses works without them.
-    pub(super) fn new(socket: &UdpSocket) -> Self {
+    pub(super) fn new(socket: &Watched) -> Self {
         error_queue::enable(socket);
         Self::default()
     }
 
     /// Empties the socket's error queue into this. Returns whether it held anything.
-    pub(super) fn collect(&self, socket: &UdpSocket) -> bool {
+    pub(super) fn collect(&self, socket: &Watched) -> bool {
         let mut any = false;
         // Bounded, so that a flood of reports cannot hold the caller.
         for entry in std::iter::from_fn(|| error_queue::next(socket)).take(MOST_KEPT) {
@@ -47,7 +46,7 @@ impl IcmpReports {
     }
 
     /// The latest report about `peer` since the last call.
-    pub(super) fn take(&self, socket: &UdpSocket, peer: SocketAddr) -> Option<io::Error> {
+    pub(super) fn take(&self, socket: &Watched, peer: SocketAddr) -> Option<io::Error> {
         self.collect(socket);
         lock(&self.0).remove(&key(peer)).map(io::Error::from_raw_os_error)
     }
@@ -69,16 +68,17 @@ mod error_queue {
             ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
         },
     };
-    use tokio::net::UdpSocket;
 
-    pub(super) fn enable(socket: &UdpSocket) {
+    use super::Watched;
+
+    pub(super) fn enable(socket: &Watched) {
         // A dual-stack socket needs both, and an IPv4 one refuses the second.
         let _ = setsockopt(socket, sockopt::Ipv4RecvErr, &true);
         let _ = setsockopt(socket, sockopt::Ipv6RecvErr, &true);
     }
 
     /// The next entry: the address that was sent to and the error, if it says that it is not there.
-    pub(super) fn next(socket: &UdpSocket) -> Option<Option<(SocketAddr, i32)>> {
+    pub(super) fn next(socket: &Watched) -> Option<Option<(SocketAddr, i32)>> {
         // The error comes with the packet's address and class, which the socket also asks for.
         let mut control = nix::cmsg_space!([u8; 256]);
         let flags = MsgFlags::MSG_ERRQUEUE | MsgFlags::MSG_DONTWAIT;
@@ -106,11 +106,11 @@ mod error_queue {
 mod error_queue {
     use std::net::SocketAddr;
 
-    use tokio::net::UdpSocket;
+    use super::Watched;
 
-    pub(super) fn enable(_: &UdpSocket) {}
+    pub(super) fn enable(_: &Watched) {}
 
-    pub(super) fn next(_: &UdpSocket) -> Option<Option<(SocketAddr, i32)>> {
+    pub(super) fn next(_: &Watched) -> Option<Option<(SocketAddr, i32)>> {
         None
     }
 }

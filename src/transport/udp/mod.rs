@@ -8,6 +8,7 @@ mod sibling;
 mod slots;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
+mod watched;
 
 use std::{
     cell::RefCell,
@@ -23,7 +24,7 @@ use quinn_udp::{RecvMeta, UdpSocketState};
 pub(super) use route::{any_address, route};
 use slots::{SLOT_BYTES, Slot};
 use socket2::{Domain, SockRef, Type};
-use tokio::{io::Interest, net::UdpSocket};
+use watched::Watched;
 
 use super::datagram::Datagram;
 
@@ -41,7 +42,7 @@ thread_local! {
 
 #[derive(Debug)]
 pub(super) struct Socket {
-    io: UdpSocket,
+    io: Watched,
     /// Replaced after an error that would make it give up features for every peer.
     state: RwLock<UdpSocketState>,
     max_segments: usize,
@@ -57,7 +58,7 @@ impl Socket {
 
     fn new(socket: socket2::Socket) -> io::Result<Self> {
         let state = UdpSocketState::new((&socket).into())?;
-        let io = UdpSocket::from_std(socket.into())?;
+        let io = watched::watch(socket.into())?;
         let reports = IcmpReports::new(&io);
         Ok(Self { io, max_segments: state.max_gso_segments(), state: RwLock::new(state), reports })
     }
@@ -65,8 +66,8 @@ impl Socket {
     /// Fills `out`, which is empty, with one batch, and says whether more may be waiting.
     pub(super) fn poll_recv(&self, cx: &mut Context<'_>, out: &mut Vec<Datagram>) -> Poll<bool> {
         // This fails only while the runtime shuts down, which also ends the caller.
-        while ready!(self.io.poll_recv_ready(cx)).is_ok() {
-            let more = self.io.try_io(Interest::READABLE, || self.receive_batch(out)).is_ok();
+        while ready!(watched::poll_readable(&self.io, cx)).is_ok() {
+            let more = watched::try_read(&self.io, || self.receive_batch(out)).is_ok();
             if more || !out.is_empty() {
                 return Poll::Ready(more);
             }
@@ -133,7 +134,8 @@ impl Socket {
     }
 
     pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.local_addr()
+        let addr = SockRef::from(&self.io).local_addr()?;
+        Ok(addr.as_socket().expect("it is an Internet socket"))
     }
 
     pub(super) fn buffers(&self) -> (usize, usize) {

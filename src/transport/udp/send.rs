@@ -5,7 +5,6 @@ use std::{io, sync::PoisonError, time::Duration};
 use quinn_proto::Transmit;
 use quinn_udp::{EcnCodepoint, UdpSocketState};
 use rustix::io::Errno;
-use tokio::io::Interest;
 
 use super::Socket;
 use crate::transport::datagram::Sent;
@@ -46,20 +45,12 @@ impl Socket {
 
     /// Waits until there may be room to send.
     pub(in crate::transport) async fn writable(&self) {
-        match self.io.ready(Interest::WRITABLE).await {
-            // tokio takes the first ICMP report for a closed socket, and from then on says at once
-            // that it is ready. A second handle to the socket has no such memory.
-            Ok(ready) if ready.is_write_closed() => {
-                if self.writable_by_another_handle().await.is_err() {
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                }
-            }
-            Ok(_) => {}
-            // This fails only while the runtime shuts down, which also ends the caller.
-            Err(_) => std::future::pending().await,
+        if self.writable_by_another_handle().await.is_err() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
 
+    /// The socket's first handle is not watched for room.
     async fn writable_by_another_handle(&self) -> io::Result<()> {
         let handle = socket2::SockRef::from(&self.io).try_clone()?;
         tokio::net::UdpSocket::from_std(handle.into())?.writable().await
@@ -68,16 +59,10 @@ impl Socket {
     /// The first failure may be an ICMP report about another peer, so only a second one counts.
     fn send_once_or_twice(&self, transmit: &quinn_udp::Transmit<'_>) -> io::Result<()> {
         let send = || self.state().try_send((&self.io).into(), transmit);
-        // The first try goes around tokio, which knows nothing of a new socket or once its runtime
-        // is ending.
         match send() {
             Ok(()) => Ok(()),
-            // This try tells tokio that the socket is full.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                self.io.try_io(Interest::WRITABLE, send)
-            }
-            // The interface's queue is full, and trying again at once would only add to it.
-            Err(error) if is(&error, Errno::NOBUFS) => Err(error),
+            // The socket or the interface's queue is full, and trying again at once would not help.
+            Err(error) if is(&error, Errno::WOULDBLOCK) || is(&error, Errno::NOBUFS) => Err(error),
             Err(_) => {
                 self.reports.collect(&self.io);
                 send()

@@ -66,22 +66,19 @@ impl Meter {
         }
     }
 
-    /// The second highest of some samples, which neither one burst nor a gap between messages moves.
+    /// The highest of some samples, which a gap between messages does not lower.
     async fn reading(&self) -> Result<f64, Idle> {
-        let mut rates = [0.0; SAMPLES];
-        for rate in &mut rates {
+        let mut highest = 0.0;
+        for _ in 0..SAMPLES {
             let (bytes, time) = self.sample().await?;
-            *rate = bytes as f64 / time.as_secs_f64();
+            highest = f64::max(highest, bytes as f64 / time.as_secs_f64());
         }
-        rates.sort_by(f64::total_cmp);
-        Ok(rates[SAMPLES - 2])
+        Ok(highest)
     }
 
     /// The bytes that arrived in some time that began and ended with stripes under way.
     async fn sample(&self) -> Result<(u64, Duration), Idle> {
-        let arrived = |Totals { path, .. }| {
-            (path.bytes_sent + path.bytes_received).saturating_sub(path.bytes_lost)
-        };
+        let arrived = |Totals { path, .. }| path.bytes_acknowledged + path.bytes_received;
         loop {
             let (first, began) = (self.busy().await?, Instant::now());
             sleep(first.path.min_rtt.max(SHORTEST_SAMPLE)).await;

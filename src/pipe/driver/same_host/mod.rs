@@ -11,7 +11,7 @@ use std::{
     io,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
 use receiving::SlotReader;
@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// The slots that are copied in each direction in one turn, while other tasks wait.
-const SLOTS_IN_A_TURN: usize = 2;
+const SLOTS_IN_A_TURN: usize = SlotRecord::SLOTS / 2;
 
 struct SameHostDriver {
     session: Arc<Session>,
@@ -88,30 +88,36 @@ impl SameHostDriver {
         if session_ended {
             return Poll::Ready(Err(End::Session));
         }
-        let mut more = self.read_records(cx)?;
-        // A peer that reads no records is given no more, so that none pile up.
-        if self.link.poll_flush(cx)?.is_pending() {
-            return if more { Poll::Ready(Ok(())) } else { Poll::Pending };
-        }
+        // A task that is woken while it runs is handed to another thread, so this asks for no waking.
+        self.read_records(&mut Context::from_waker(Waker::noop()))?;
+        let mut more = false;
         for _ in 0..SLOTS_IN_A_TURN {
             let emptied = self.reader.empty_slot(&self.session, &self.slots, cx)?;
             let filled = self.writer.fill_slot(&self.session, &mut self.slots)?;
-            for record in emptied.into_iter().chain(filled) {
-                self.link.push(record);
-                more = true;
-            }
-            if !self.link.has_output() || self.link.poll_flush(cx)?.is_pending() {
+            if emptied.is_none() && filled.is_none() {
                 break;
             }
+            more = true;
+            emptied.into_iter().chain(filled).for_each(|record| self.link.push(record));
+            // The peer can start on a full slot at once. An empty one can wait for the turn's end.
+            if filled.is_some() {
+                self.link.flush()?;
+            }
         }
-        if more { Poll::Ready(Ok(())) } else { Poll::Pending }
+        self.link.flush()?;
+        if more || self.read_records(cx)? {
+            return Poll::Ready(Ok(()));
+        }
+        if self.greeting.as_mut().is_some_and(|wait| wait.as_mut().poll(cx).is_ready()) {
+            return Poll::Ready(Err(End::Link(io::ErrorKind::TimedOut.into())));
+        }
+        Poll::Pending
     }
 
     /// Returns whether there were any.
     fn read_records(&mut self, cx: &mut Context<'_>) -> Result<bool, End> {
         if self.link.poll_read(cx)?.is_pending() {
-            let late = self.greeting.as_mut().is_some_and(|wait| wait.as_mut().poll(cx).is_ready());
-            return if late { Err(End::Link(io::ErrorKind::TimedOut.into())) } else { Ok(false) };
+            return Ok(false);
         }
         while let Some(record) = self.link.next_record() {
             self.greeting = None;
