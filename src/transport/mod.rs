@@ -17,6 +17,8 @@ pub mod sim;
 mod socket;
 mod tuning;
 mod udp;
+#[cfg_attr(windows, path = "watched_always.rs")]
+mod watched;
 
 pub use congestion::Congestion;
 pub(crate) use connection::{Connection, Event, PathStats, Read, Stream, Written};

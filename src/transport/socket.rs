@@ -127,6 +127,26 @@ impl Socket {
         }
     }
 
+    /// The same, but it may find nothing, and asks for no waking.
+    pub(super) fn try_recv(&self, out: &mut Vec<Datagram>) -> bool {
+        match self {
+            Self::Udp(udp) => udp.try_recv(out),
+            #[cfg(feature = "sim")]
+            Self::Simulated(sim) => {
+                sim.poll_recv(&mut Context::from_waker(std::task::Waker::noop()), out) == Poll::Ready(true)
+            }
+        }
+    }
+
+    /// Spares the runtime the news of datagrams, until the next [`poll_recv`](Self::poll_recv).
+    pub(super) fn stop_watching(&self) {
+        match self {
+            Self::Udp(udp) => udp.stop_watching(),
+            #[cfg(feature = "sim")]
+            Self::Simulated(_) => {}
+        }
+    }
+
     /// Sends the batch that `transmit` describes, from the front of `bytes`.
     pub(super) fn send(&self, transmit: &Transmit, bytes: &[u8]) -> Sent {
         let bytes = &bytes[..transmit.size];

@@ -13,7 +13,7 @@ use std::{
 
 use tokio::time::{Instant, timeout};
 
-use super::{stripes_in::StripeReceiver, stripes_out::StripeSender};
+use super::{stripes_in::StripeReceiver, stripes_out::StripeSender, yielding::Yielding};
 use crate::{
     Error, ErrorKind, Result,
     pipe::{
@@ -68,6 +68,7 @@ pub(in crate::pipe) async fn run_lane(
     unwanted: impl Future<Output = ()>,
 ) {
     let mut unwanted = pin!(unwanted);
+    let mut yielding = Yielding::new(&context.transport.runtime);
     let mut lane = LaneDriver {
         session,
         id,
@@ -87,7 +88,7 @@ pub(in crate::pipe) async fn run_lane(
             lane.turn(&mut conn, cx)
         });
         match turn.await {
-            Ok(true) => tokio::task::yield_now().await,
+            Ok(true) => yielding.after_turn().await,
             Ok(false) => break,
             Err(error) => {
                 // Stripes that were acknowledged are unread, so the session cannot go on.

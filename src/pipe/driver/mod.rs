@@ -15,6 +15,7 @@ mod reorder;
 mod same_host;
 mod stripes_in;
 mod stripes_out;
+mod yielding;
 
 pub(super) use lane::run_lane;
 pub(super) use primary::{OnNewPipe, PrimaryDriver};

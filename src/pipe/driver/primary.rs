@@ -9,11 +9,11 @@ use std::{
     time::Duration,
 };
 
-use tokio::{runtime::RuntimeFlavor, time::{Instant, Sleep, sleep, sleep_until, timeout_at}};
+use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout_at};
 
 use super::{
     frames::FrameStreams, idle::IdleClock, notices::Notices, stripes_in::StripeReceiver,
-    stripes_out::StripeSender,
+    stripes_out::StripeSender, yielding::Yielding,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -132,16 +132,9 @@ impl PrimaryDriver {
         done: impl Fn(&Streams, &mut Connection) -> bool,
     ) -> Result<()> {
         let conn = self.conn.as_mut().expect("the connection is taken after the last turn");
-        let runtime = &self.streams.context.transport.runtime;
-        let one_thread = runtime.runtime_flavor() == RuntimeFlavor::CurrentThread;
+        let mut yielding = Yielding::new(&self.streams.context.transport.runtime);
         loop {
             let turn = poll_fn(|cx| match self.streams.turn(conn, cx) {
-                // This runs right after the application, and saves a system call. With several
-                // threads it would wake another.
-                Ok(true) if self.streams.deferred && one_thread => {
-                    cx.waker().wake_by_ref();
-                    Poll::Pending
-                }
                 Ok(false) if done(&self.streams, conn) => Poll::Ready(Ok(false)),
                 Ok(false) => Poll::Pending,
                 more => Poll::Ready(more),
@@ -149,8 +142,11 @@ impl PrimaryDriver {
             if !turn.await? {
                 return Ok(());
             }
-            // Unlike waking ourselves, this lets the runtime look at its sockets first.
-            tokio::task::yield_now().await;
+            if self.streams.deferred {
+                yielding.to_woken_task().await;
+            } else {
+                yielding.after_turn().await;
+            }
         }
     }
 }

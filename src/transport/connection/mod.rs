@@ -171,7 +171,11 @@ impl Connection {
     /// Sends packets, and returns whether another turn is due at once. If not, the task is woken when
     /// one is.
     pub(crate) fn transmit(&mut self, cx: &mut Context<'_>) -> bool {
-        if self.send(cx) || self.more_waiting || self.registration.watch(cx, &mut self.batch) {
+        if self.send(cx) || self.more_waiting {
+            self.registration.stop_watching();
+            return true;
+        }
+        if self.registration.watch(cx, &mut self.batch) {
             return true;
         }
         let Some(mut deadline) = self.quic.poll_timeout() else { return false };

@@ -4,7 +4,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    task::{Context, Poll, Waker, ready},
+    task::Context,
     time::Instant,
 };
 
@@ -112,14 +112,13 @@ impl Registration {
     ) -> Remainder {
         let watched = !out.is_empty();
         let remainder = self.inbox.take(cx, most, out);
-        if remainder == Remainder::Evicted || watched {
+        if remainder == Remainder::Evicted || watched || !self.has_own_socket() {
             return remainder;
         }
         // A task that is woken while it runs is handed to another thread, so this asks for no waking.
-        match self.read_socket(&mut Context::from_waker(Waker::noop()), out) {
-            Poll::Ready(true) => Remainder::More,
-            _ => remainder,
-        }
+        let more = self.socket().clone().try_recv(&mut self.read);
+        self.sort_read(out);
+        if more { Remainder::More } else { remainder }
     }
 
     /// Has the task woken when datagrams reach its own socket. Returns true instead if some have.
@@ -128,20 +127,25 @@ impl Registration {
         cx: &mut Context<'_>,
         out: &mut Vec<(Datagram, Instant)>,
     ) -> bool {
-        self.read_socket(cx, out).is_ready()
+        if !self.has_own_socket() || self.socket().clone().poll_recv(cx, &mut self.read).is_pending() {
+            return false;
+        }
+        self.sort_read(out);
+        true
     }
 
-    /// Reads one batch from the connection's own socket, and says whether more may be waiting.
-    fn read_socket(
-        &mut self,
-        cx: &mut Context<'_>,
-        out: &mut Vec<(Datagram, Instant)>,
-    ) -> Poll<bool> {
-        if !self.has_own_socket() {
-            return Poll::Pending;
+    /// For a task that is busy. It lasts until the next [`watch`](Self::watch).
+    pub(in crate::transport) fn stop_watching(&self) {
+        if self.has_own_socket() {
+            self.socket().stop_watching();
         }
-        let socket = self.own.as_ref().map_or(&self.port.socket, |own| &own.socket);
-        let more = ready!(socket.poll_recv(cx, &mut self.read));
+    }
+
+    /// Moves what was read from its own socket to `out`, or to the connection that it is for.
+    fn sort_read(&mut self, out: &mut Vec<(Datagram, Instant)>) {
+        if self.read.is_empty() {
+            return;
+        }
         let now = self.port.transport.settings.network.now();
         let mut read = std::mem::take(&mut self.read);
         let mut strays = Vec::new();
@@ -156,7 +160,6 @@ impl Registration {
         if !strays.is_empty() {
             self.port.sort(&mut strays);
         }
-        Poll::Ready(more)
     }
 
     /// A new client may have the address of an old one, and so reach the old one's socket.

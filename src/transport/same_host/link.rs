@@ -3,23 +3,18 @@
 use std::{
     io,
     os::fd::OwnedFd,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
-use rustix::{
-    io::Errno,
-    net::{self, RecvFlags, SendFlags, Shutdown},
-};
-use tokio::io::{Interest, unix::AsyncFd};
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 
-use crate::{Result, allowance::Allowed, wire::SlotRecord};
+use crate::{Result, allowance::Allowed, transport::watched::Watched, wire::SlotRecord};
 
 /// More than an honest peer has under way.
 const READ_BYTES: usize = 4 * SlotRecord::SLOTS * SlotRecord::BYTES;
 
 pub(crate) struct Link {
-    /// Not watched for room to send, which every read of the peer's would announce.
-    socket: AsyncFd<OwnedFd>,
+    socket: Watched,
     /// What has been read and not decoded, and what is to be sent.
     input: Vec<u8>,
     output: Vec<u8>,
@@ -28,28 +23,32 @@ pub(crate) struct Link {
 
 impl Link {
     pub(super) fn new(socket: OwnedFd, _allowed: Allowed) -> io::Result<Self> {
-        let socket = AsyncFd::with_interest(socket, Interest::READABLE)?;
-        Ok(Self { socket, input: Vec::new(), output: Vec::new(), _allowed })
+        Ok(Self { socket: Watched::new(socket)?, input: Vec::new(), output: Vec::new(), _allowed })
     }
 
-    /// Reads some more records. It fails once the peer has closed the socket.
-    pub(crate) fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut bytes = [0; READ_BYTES];
-        loop {
-            let mut ready = ready!(self.socket.poll_read_ready(cx))?;
-            match net::recv(&self.socket, &mut bytes, RecvFlags::empty()) {
-                Ok((0, _)) => return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into())),
-                Ok((len, _)) => {
-                    if len < READ_BYTES {
-                        ready.clear_ready();
-                    }
-                    self.input.extend(&bytes[..len]);
-                    return Poll::Ready(Ok(()));
-                }
-                Err(Errno::WOULDBLOCK) => ready.clear_ready(),
-                Err(errno) => return Poll::Ready(Err(errno.into())),
+    /// Reads some more records, if any wait. It fails once the peer has closed the socket.
+    pub(crate) fn read(&mut self) -> io::Result<()> {
+        let read = self.socket.try_read(|| {
+            let mut bytes = [0; READ_BYTES];
+            let (len, _) = net::recv(&self.socket, &mut bytes, RecvFlags::empty())?;
+            self.input.extend(&bytes[..len]);
+            match len {
+                0 => Err(io::ErrorKind::UnexpectedEof.into()),
+                READ_BYTES => Ok(()),
+                _ => Err(io::ErrorKind::WouldBlock.into()),
             }
-        }
+        });
+        read.or_else(|error| if error.kind() == io::ErrorKind::WouldBlock { Ok(()) } else { Err(error) })
+    }
+
+    /// Resolves if records may be waiting.
+    pub(crate) fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.socket.poll_readable(cx)
+    }
+
+    /// For a task that is busy, and reads in each turn anyway. It lasts until the next poll.
+    pub(crate) fn stop_watching(&self) {
+        self.socket.stop_watching();
     }
 
     /// The next of the records that have been read.

@@ -59,7 +59,7 @@ fn key(peer: SocketAddr) -> (IpAddr, u16) {
 
 #[cfg(target_os = "linux")]
 mod error_queue {
-    use std::{net::SocketAddr, os::fd::AsRawFd};
+    use std::{net::SocketAddr, os::fd::{AsFd, AsRawFd}};
 
     use nix::{
         errno::Errno,
@@ -83,7 +83,7 @@ mod error_queue {
         let mut control = nix::cmsg_space!([u8; 256]);
         let flags = MsgFlags::MSG_ERRQUEUE | MsgFlags::MSG_DONTWAIT;
         let entry =
-            recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut [], Some(&mut control), flags)
+            recvmsg::<SockaddrStorage>(socket.as_fd().as_raw_fd(), &mut [], Some(&mut control), flags)
                 .ok()?;
         let error = entry.cmsgs().into_iter().flatten().find_map(|message| match message {
             ControlMessageOwned::Ipv4RecvErr(error, _) => Some(error),

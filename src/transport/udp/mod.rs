@@ -8,7 +8,6 @@ mod sibling;
 mod slots;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
-mod watched;
 
 use std::{
     cell::RefCell,
@@ -24,9 +23,8 @@ use quinn_udp::{RecvMeta, UdpSocketState};
 pub(super) use route::{any_address, route};
 use slots::{SLOT_BYTES, Slot};
 use socket2::{Domain, SockRef, Type};
-use watched::Watched;
 
-use super::datagram::Datagram;
+use super::{datagram::Datagram, watched::Watched};
 
 /// Buffers in one receive. They are decrypted and copied out while still in the core's cache.
 const SLOTS: usize = if quinn_udp::BATCH_SIZE < 4 { quinn_udp::BATCH_SIZE } else { 4 };
@@ -58,21 +56,33 @@ impl Socket {
 
     fn new(socket: socket2::Socket) -> io::Result<Self> {
         let state = UdpSocketState::new((&socket).into())?;
-        let io = watched::watch(socket.into())?;
+        let io = Watched::new(socket)?;
         let reports = IcmpReports::new(&io);
         Ok(Self { io, max_segments: state.max_gso_segments(), state: RwLock::new(state), reports })
     }
 
     /// Fills `out`, which is empty, with one batch, and says whether more may be waiting.
     pub(super) fn poll_recv(&self, cx: &mut Context<'_>, out: &mut Vec<Datagram>) -> Poll<bool> {
-        // This fails only while the runtime shuts down, which also ends the caller.
-        while ready!(watched::poll_readable(&self.io, cx)).is_ok() {
-            let more = watched::try_read(&self.io, || self.receive_batch(out)).is_ok();
+        loop {
+            if let Err(error) = ready!(self.io.poll_readable(cx)) {
+                // The runtime is ending or is short of memory. The next turn tries again.
+                tracing::debug!(%error, "cannot watch a socket");
+                return Poll::Pending;
+            }
+            let more = self.try_recv(out);
             if more || !out.is_empty() {
                 return Poll::Ready(more);
             }
         }
-        Poll::Pending
+    }
+
+    /// The same, but it may find nothing, and asks for no waking.
+    pub(super) fn try_recv(&self, out: &mut Vec<Datagram>) -> bool {
+        self.io.try_read(|| self.receive_batch(out)).is_ok()
+    }
+
+    pub(super) fn stop_watching(&self) {
+        self.io.stop_watching();
     }
 
     /// Fails with `WouldBlock` if the socket is not worth reading until another datagram comes.

@@ -11,13 +11,14 @@ use std::{
     io,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, Waker},
+    task::{Context, Poll},
 };
 
 use receiving::SlotReader;
 use sending::SlotWriter;
 use tokio::time::{Sleep, sleep};
 
+use super::yielding::Yielding;
 use crate::{
     Error,
     pipe::{
@@ -58,6 +59,7 @@ pub(in crate::pipe) fn run_same_host(
 ) -> impl Future<Output = ()> + use<> {
     session.with(|state| state.start_sharing_memory());
     link.push(SlotRecord::Emptied(0));
+    let mut yielding = Yielding::new(&context.transport.runtime);
     let mut driver = SameHostDriver {
         reader: SlotReader::new(context.config.descriptor_patience()),
         writer: SlotWriter::default(),
@@ -69,7 +71,7 @@ pub(in crate::pipe) fn run_same_host(
     async move {
         let end = loop {
             match poll_fn(|cx| driver.turn(cx)).await {
-                Ok(()) => tokio::task::yield_now().await,
+                Ok(()) => yielding.after_turn().await,
                 Err(end) => break end,
             }
         };
@@ -88,16 +90,18 @@ impl SameHostDriver {
         if session_ended {
             return Poll::Ready(Err(End::Session));
         }
-        // A task that is woken while it runs is handed to another thread, so this asks for no waking.
-        self.read_records(&mut Context::from_waker(Waker::noop()))?;
+        self.read_records()?;
         let mut more = false;
-        for _ in 0..SLOTS_IN_A_TURN {
+        for index in 0..SLOTS_IN_A_TURN {
             let emptied = self.reader.empty_slot(&self.session, &self.slots, cx)?;
             let filled = self.writer.fill_slot(&self.session, &mut self.slots)?;
             if emptied.is_none() && filled.is_none() {
                 break;
             }
             more = true;
+            if index > 0 {
+                self.link.stop_watching();
+            }
             emptied.into_iter().chain(filled).for_each(|record| self.link.push(record));
             // The peer can start on a full slot at once. An empty one can wait for the turn's end.
             if filled.is_some() {
@@ -105,7 +109,7 @@ impl SameHostDriver {
             }
         }
         self.link.flush()?;
-        if more || self.read_records(cx)? {
+        if more || self.link.poll_readable(cx)?.is_ready() {
             return Poll::Ready(Ok(()));
         }
         if self.greeting.as_mut().is_some_and(|wait| wait.as_mut().poll(cx).is_ready()) {
@@ -114,11 +118,8 @@ impl SameHostDriver {
         Poll::Pending
     }
 
-    /// Returns whether there were any.
-    fn read_records(&mut self, cx: &mut Context<'_>) -> Result<bool, End> {
-        if self.link.poll_read(cx)?.is_pending() {
-            return Ok(false);
-        }
+    fn read_records(&mut self) -> Result<(), End> {
+        self.link.read()?;
         while let Some(record) = self.link.next_record() {
             self.greeting = None;
             match record? {
@@ -126,7 +127,7 @@ impl SameHostDriver {
                 SlotRecord::Emptied(count) => self.writer.on_emptied(count)?,
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     fn finish(self, end: End) {
