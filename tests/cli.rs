@@ -156,6 +156,52 @@ async fn ping_reports_the_peer_and_the_path() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn shared_memory_is_used_unless_either_end_forbids_it_or_cannot_have_it() {
+    let sandbox = Sandbox::new();
+    for (setup, server, client, path) in [
+        ("true", "--threads 3", "--threads 2", "shared memory"),
+        ("true", "--no-shared-memory --threads 3", "--threads 2 --lanes 3", "network"),
+        ("true", "", "--no-shared-memory", "network"),
+        // A file of the memory's size would get the server killed.
+        ("ulimit -f 100", "", "", "network"),
+    ] {
+        let (_server, address) = sandbox.serve_after(setup, &format!("echo {server}")).await;
+        sandbox.run(&format!("ping {address} {client}")).await.succeeds(&[path]);
+        let line = format!("bench --connect {address} --bytes 4000000 --rounds 2 --json {client}");
+        assert_eq!(sandbox.run(&line).await.json()["data_path"], path);
+    }
+    let own_server = sandbox.run("bench --bytes 400000 --rounds 1 --no-shared-memory").await;
+    own_server.succeeds(&["encrypted"]);
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_peer_that_dies_while_it_shares_memory_is_reported_and_its_memory_is_let_go() {
+    let sandbox = Sandbox::new();
+    let (server, address) = sandbox.serve("echo").await;
+    let holds_memory = || {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", server.id())).unwrap();
+        maps.contains("tensorduct-slots")
+    };
+    let client = sandbox.start(&format!("bench --connect {address} --rounds 1000000"));
+    let until = async |held: bool| {
+        while holds_memory() != held {
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+    };
+    timeout(PATIENCE, until(true)).await.unwrap();
+    client.signal(Signal::KILL);
+    timeout(PATIENCE, until(false)).await.unwrap();
+
+    let client = sandbox.start(&format!("bench --connect {address} --rounds 1000000"));
+    timeout(PATIENCE, until(true)).await.unwrap();
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    server.signal(Signal::KILL);
+    client.wait().await.fails(&[&address]);
+}
+
 #[tokio::test]
 async fn bench_reports_a_rate_that_follows_from_its_median() {
     let sandbox = Sandbox::new();

@@ -7,7 +7,7 @@ use tensorduct::{
     Limits, Message, Result, Tensor,
     bytes::Bytes,
     wire::{
-        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason,
+        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Invitation, Layout, Marker, Reason, SlotRecord,
         StripeHeader,
     },
 };
@@ -123,6 +123,39 @@ fn the_largest_budget_is_pinned_and_read_only_with_its_capability() {
     assert_eq!(Hello::decode(&bytes).unwrap(), hello);
     bytes[6] = 0;
     assert_eq!(Hello::decode(&bytes).unwrap().largest_budget, None);
+}
+
+#[test]
+fn the_budget_for_long_paths_and_the_invitation_are_pinned() {
+    let mut hello = Hello::decode(HELLO).unwrap();
+    hello.capabilities |= Hello::LONG_PATHS | Hello::SAME_HOST;
+    (hello.largest_budget, hello.long_path_budget) = (Some(1), Some(2));
+    hello.invitation = Some(Invitation { name: [b'n'; 16], secret: [b's'; 16], port: 0x0403 });
+    let bytes = hello.encode();
+    let extension = b"\x32\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0nnnnnnnnnnnnnnnnssssssssssssssss\x03\x04";
+    assert_eq!((bytes[6], &bytes[HELLO.len() - 2..]), (7, &extension[..]));
+    assert_eq!(Hello::decode(&bytes).unwrap(), hello);
+    assert!(!format!("{hello:?} {:?}", hello.invitation).contains("115"));
+    assert_eq!((Hello::AUTOMATIC_LANES, Hello::OWN_SOCKET), (8, 16));
+}
+
+#[test]
+fn the_records_of_shared_memory_are_pinned_and_bounded() {
+    let words = |words: [u32; 8]| words.map(u32::to_le_bytes).concat();
+    let header = StripeHeader { pipe: 4, message: 5, index: 6 };
+    for (record, bytes) in [
+        (SlotRecord::Filled { header, len: 1 << 18, last: false }, [1, 1 << 18, 4, 0, 5, 0, 6, 0]),
+        (SlotRecord::Filled { header, len: 9, last: true }, [2, 9, 4, 0, 5, 0, 6, 0]),
+        (SlotRecord::Emptied(2), [3, 2, 0, 0, 0, 0, 0, 0]),
+    ] {
+        let mut encoded = Vec::new();
+        record.encode(&mut encoded);
+        assert_eq!(encoded, words(bytes));
+        assert_eq!(SlotRecord::decode(&encoded).unwrap(), record);
+    }
+    refused(SlotRecord::decode(&words([1, (1 << 18) + 1, 0, 0, 0, 0, 0, 0])), Protocol, "cannot hold");
+    refused(SlotRecord::decode(&words([4; 8])), Protocol, "unknown kind");
+    assert_eq!(SlotRecord::SLOTS, 8);
 }
 
 #[test]

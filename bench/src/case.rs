@@ -29,13 +29,15 @@ pub struct Entry {
     pub workload: Workload,
     /// Whether it runs at the same time as the row above, on the same network.
     pub joins: bool,
+    /// Its runtime, if not the case's.
+    pub flavor: Option<Flavor>,
     /// The program that runs both sides, if not this one.
     pub program: Option<PathBuf>,
 }
 
 impl Entry {
     pub fn new(label: &'static str, contender: &'static str, workload: Workload) -> Self {
-        Self { label, contender, workload, joins: false, program: None }
+        Self { label, contender, workload, joins: false, flavor: None, program: None }
     }
 
     /// The same workload for each contender, labelled with the contender's name.
@@ -58,8 +60,8 @@ pub enum Unit {
 pub enum Bar {
     /// One row's speed divided by another's. Without a target it is only reported.
     Speed { of: &'static str, over: &'static str, at_least: Option<f64> },
-    /// As `Speed`, for the first round on a new connection.
-    First { of: &'static str, over: &'static str, at_least: f64 },
+    /// As `Speed`, for one round on a new connection, counted from 1.
+    Round { number: usize, of: &'static str, over: &'static str, at_least: f64 },
     /// One row's 99th percentile divided by another's median.
     Tail { of: &'static str, over: &'static str, at_most: f64 },
     /// A row's speed divided by the link's bytes a second.

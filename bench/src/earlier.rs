@@ -3,15 +3,16 @@
 use std::path::Path;
 
 use crate::case::{Bar, Case, Entry};
-use crate::peers::POSTED;
+use crate::peers::{POSTED, SHARED};
 
 /// No case may fall below this share of the earlier build's speed.
 const AT_LEAST: f64 = 0.95;
 
 /// Keeps only our own rows, and follows each with the same run by `program`.
 pub fn compare(cases: &mut Vec<Case>, program: &Path) {
-    // Flows that share a link have no speed of their own, and an earlier build may lack `POSTED`.
-    cases.retain(|case| !case.entries.iter().any(|entry| entry.joins || entry.contender == POSTED));
+    // Flows that share a link have no speed of their own, and an earlier build may lack a setting.
+    let is_left_out = |entry: &Entry| entry.joins || [POSTED, SHARED].contains(&entry.contender);
+    cases.retain(|case| !case.entries.iter().any(is_left_out));
     for case in cases {
         case.bars.clear();
         for entry in std::mem::take(&mut case.entries) {

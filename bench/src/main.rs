@@ -63,6 +63,8 @@ enum Command {
     Train(suites::train::Options),
     /// Collective operations on emulated sites, against gloo; needs root
     Groups(groups::sites::Options),
+    /// An all-reduce of four ranks on this host, against gloo
+    GroupOneHost(groups::one_host::Options),
     /// An elastic group's recovery from a kill, on emulated sites; needs root
     GroupKill,
     /// The memory of a large all-reduce
@@ -133,6 +135,7 @@ fn run(command: Command) -> Result<()> {
         Command::Encodings => suites::encodings::run(),
         Command::Train(options) => suites::train::run(&options),
         Command::Groups(options) => groups::sites::run(&options),
+        Command::GroupOneHost(options) => groups::one_host::run(&options),
         Command::GroupKill => groups::kill::run(),
         Command::GroupMember => groups::kill::be_member(),
         Command::GroupMemory => groups::memory::run(),

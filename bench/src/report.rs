@@ -50,7 +50,7 @@ fn cells(unit: Unit, row: &Row) -> [String; 6] {
 
     let [client, server] = peaks(row)
         .map(|peak| peak.map_or("-".into(), |bytes| format!("{:.0}", bytes as f64 / MIB)));
-    [row.entry.label.into(), show(median(steady)), range, show(first_round(row)), client, server]
+    [row.entry.label.into(), show(median(steady)), range, show(round(row, 1)), client, server]
 }
 
 /// Holds a case's rows against its bars. A skipped case has no rows.
@@ -77,11 +77,11 @@ pub fn verdicts(case: &Case, rows: &[Row]) -> Vec<Verdict> {
                 let met = ratio.zip(at_least).map(|(ratio, target)| ratio >= target);
                 push(format!("speed of {of} ÷ {over}"), ratio, target, met);
             }
-            Bar::First { of, over, at_least } => {
-                let first = |label| find(label).and_then(first_round);
-                let ratio = first(over).zip(first(of)).map(|(over, of)| over / of);
+            Bar::Round { number, of, over, at_least } => {
+                let time = |label| find(label).and_then(|row| round(row, number));
+                let ratio = time(over).zip(time(of)).map(|(over, of)| over / of);
                 push(
-                    format!("first round of {of} ÷ {over}"),
+                    format!("round {number} of {of} ÷ {over}"),
                     ratio,
                     format!("≥ {at_least:.2}"),
                     ratio.map(|ratio| ratio >= at_least),
@@ -184,9 +184,10 @@ fn contested_rate(row: &Row) -> Option<f64> {
     median(outcomes(row).filter_map(run).collect())
 }
 
-fn first_round(row: &Row) -> Option<f64> {
-    let firsts = outcomes(row).filter_map(|outcome| outcome.client.rounds.first());
-    median(firsts.map(Duration::as_secs_f64).collect())
+/// The median time of one round, counted from 1.
+fn round(row: &Row, number: usize) -> Option<f64> {
+    let times = outcomes(row).filter_map(|outcome| outcome.client.rounds.get(number - 1));
+    median(times.map(Duration::as_secs_f64).collect())
 }
 
 /// The client's and the server's highest peak in any run.

@@ -75,7 +75,7 @@ async fn run_once(case: &Case, entry: &Entry, network: &Network) -> Result<Outco
     let mut job = Job {
         contender: peers::find(entry.contender)?.name.into(),
         workload: entry.workload,
-        flavor: case.flavor,
+        flavor: entry.flavor.unwrap_or(case.flavor),
         address: network.listen,
         mtu: network.mtu,
         scratch: scratch.path().into(),

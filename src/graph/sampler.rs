@@ -12,7 +12,7 @@ use super::{
     Graph, Subgraph,
     ids::{Ids, check_within},
 };
-use crate::Result;
+use crate::{Result, sync::blocking};
 
 /// A table with a slot for every node beats hashing until it has this many slots for each lookup.
 /// It also keeps the sampler's memory in proportion to its batches, and not to the graph.
@@ -20,8 +20,8 @@ const SLOTS_PER_LOOKUP: usize = 32;
 
 /// Cuts [`Subgraph`]s from a graph, drawing in-neighbours uniformly and without replacement.
 ///
-/// The same graph, settings, seed and calls give the same subgraphs. It runs on the caller's
-/// thread, so give each thread a sampler of its own.
+/// The same graph, settings, seed and calls give the same subgraphs. One sampler uses one thread
+/// at a time, so give each thread a sampler of its own.
 ///
 /// ```
 /// use tensorduct::graph::{Graph, Sampler};
@@ -104,6 +104,22 @@ impl Sampler {
         }
         self.hops = hops;
         self.assemble(seeds)
+    }
+
+    /// As [`sample`](Self::sample), but on one of tokio's threads for blocking. The runtime meanwhile
+    /// sends the subgraphs that came before, so use this in a loop that samples and sends.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the sampler goes on as if this had not been called.
+    pub async fn sample_in_background(&mut self, seeds: &[i64]) -> Result<Subgraph> {
+        let fanouts: Vec<_> = self.hops.iter().map(|hop| hop.fanout).collect();
+        let stand_in = Self { rng: self.rng.clone(), ..Self::new(&self.graph, &fanouts, 0) };
+        let stand_in = stand_in.self_loops(self.self_loops).keep_nodes(self.keep_nodes);
+        let (mut sampler, seeds) = (std::mem::replace(self, stand_in), seeds.to_vec());
+        let (subgraph, sampler) = blocking(move || Ok((sampler.sample(&seeds), sampler))).await?;
+        *self = sampler;
+        subgraph
     }
 
     /// Fills `ends` and `picks`.

@@ -51,6 +51,13 @@ impl LentBytes {
     }
 }
 
+impl AsRef<[u8]> for LentBytes {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: As in `bytes_mut`.
+        unsafe { self.bytes.as_ref() }
+    }
+}
+
 impl fmt::Debug for Loan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Loan").field(self.0.spec()).finish()

@@ -12,6 +12,8 @@ mod dtype;
 mod element;
 mod encoding;
 mod foreign;
+#[cfg(feature = "kv")]
+mod gradual;
 mod loan;
 mod maps;
 mod mutable;

@@ -31,6 +31,11 @@ struct Tracked {
 impl Released {
     pub(super) fn track(storage: Storage) -> (Storage, Self) {
         let (signal, released) = oneshot::channel();
+        #[cfg(feature = "kv")]
+        if let Storage::Gradual(gradual) = &storage {
+            gradual.drop_with_memory(signal);
+            return (storage, Self(Some(released)));
+        }
         let bytes = Bytes::from_owner(Tracked { storage, _signal: signal });
         (Storage::Foreign(bytes), Self(Some(released)))
     }

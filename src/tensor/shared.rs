@@ -133,6 +133,12 @@ impl Tensor {
         Ok(self.storage.to_bytes())
     }
 
+    /// Appends the data in `range`, in one piece or several, without copying it.
+    pub(crate) fn share_bytes(&self, range: Range<usize>, out: &mut Vec<Bytes>) -> Result<()> {
+        self.storage.share(range, out);
+        Ok(())
+    }
+
     /// Borrows the elements in row-major order.
     ///
     /// Fails if `T` is not the tensor's type. A bool tensor can carry any bytes, so each call

@@ -12,6 +12,8 @@ pub(super) enum Storage {
     /// Kept apart from `Bytes`, which never gives an owner back, so that it can be written again.
     Own(Part),
     Foreign(Bytes),
+    #[cfg(feature = "kv")]
+    Gradual(Arc<super::gradual::Gradual>),
 }
 
 #[derive(Clone)]
@@ -40,6 +42,8 @@ impl Storage {
         match self {
             Self::Own(part) => part.as_ref(),
             Self::Foreign(bytes) => bytes,
+            #[cfg(feature = "kv")]
+            Self::Gradual(gradual) => gradual.bytes(),
         }
     }
 
@@ -47,6 +51,17 @@ impl Storage {
         match self {
             Self::Own(part) => Bytes::from_owner(part.clone()),
             Self::Foreign(bytes) => bytes.clone(),
+            #[cfg(feature = "kv")]
+            Self::Gradual(_) => Bytes::from_owner(self.clone()),
+        }
+    }
+
+    /// Appends the bytes in `range`, without copying them.
+    pub(super) fn share(&self, range: Range<usize>, out: &mut Vec<Bytes>) {
+        match self {
+            #[cfg(feature = "kv")]
+            Self::Gradual(gradual) => gradual.share(range, out),
+            _ => out.push(self.to_bytes().slice(range)),
         }
     }
 
@@ -58,6 +73,8 @@ impl Storage {
                 Self::Own(Part { buffer: Arc::clone(&part.buffer), range })
             }
             Self::Foreign(bytes) => Self::Foreign(bytes.slice(range)),
+            #[cfg(feature = "kv")]
+            Self::Gradual(_) => Self::Foreign(self.to_bytes().slice(range)),
         }
     }
 
@@ -72,7 +89,15 @@ impl Storage {
                 let range = 0..bytes.len();
                 Ok((Buffer::Bytes(bytes.try_into_mut().map_err(Self::Foreign)?), range))
             }
+            #[cfg(feature = "kv")]
+            Self::Gradual(_) => Err(self),
         }
+    }
+}
+
+impl AsRef<[u8]> for Storage {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes()
     }
 }
 

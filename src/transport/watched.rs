@@ -58,8 +58,10 @@ impl AsFd for Watched {
     }
 }
 
+#[allow(unsafe_code)]
 fn watch(socket: &OwnedFd) -> io::Result<AsyncFd<RawFd>> {
-    AsyncFd::with_interest(socket.as_raw_fd(), Interest::READABLE)
+    // SAFETY: The result is kept only in the `Watched` that owns `socket`, which drops it first.
+    Ok(unsafe { AsyncFd::register_with_interest(socket.as_raw_fd(), Interest::READABLE) }?)
 }
 
 #[cfg(test)]

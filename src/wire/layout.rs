@@ -51,16 +51,16 @@ impl Layout {
     /// The bytes of stripe `index` of the message that has this layout. Those of exact tensors are
     /// shared, and the rest are encoded now.
     pub fn cut(&self, message: &Message, index: u64) -> Result<Vec<Bytes>> {
-        let cut = |Piece { tensor, range, encoding }| match message.0.tensors.get(tensor) {
-            Some(tensor) if range.end <= tensor.byte_len() => {
-                Ok(match encoding.check(tensor.dtype())? {
-                    Encoding::Exact => tensor.to_bytes()?.slice(range),
-                    lossy => lossy.encode(&tensor.as_bytes()?[range]).into(),
-                })
+        let mut out = Vec::new();
+        for Piece { tensor, range, encoding } in self.pieces(self.span(index)?) {
+            let tensor = message.0.tensors.get(tensor).filter(|it| range.end <= it.byte_len());
+            let tensor = tensor.ok_or_else(|| Error::invalid("the layout is of another message"))?;
+            match encoding.check(tensor.dtype())? {
+                Encoding::Exact => tensor.share_bytes(range, &mut out)?,
+                lossy => out.push(lossy.encode(&tensor.as_bytes()?[range]).into()),
             }
-            _ => Err(Error::invalid("the layout is of another message")),
-        };
-        self.pieces(self.span(index)?).map(cut).collect()
+        }
+        Ok(out)
     }
 
     pub(super) fn check_shift(shift: u8) -> Result<u8> {

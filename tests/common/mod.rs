@@ -17,11 +17,19 @@ pub fn ms(millis: u64) -> Duration {
 pub struct Cluster {
     pub credentials: Credentials,
     network: Option<Network>,
+    shares_memory: bool,
 }
 
 impl Cluster {
+    /// Large messages go through shared memory, as they do by default.
     pub fn loopback() -> Self {
-        Self { credentials: Credentials::from_key(ClusterKey::generate().unwrap()), network: None }
+        let credentials = Credentials::from_key(ClusterKey::generate().unwrap());
+        Self { credentials, network: None, shares_memory: true }
+    }
+
+    /// Everything goes over real sockets.
+    pub fn udp() -> Self {
+        Self { shares_memory: false, ..Self::loopback() }
     }
 
     /// 200 Mbit/s and 20 ms, with `loss` and as much reordering.
@@ -49,6 +57,9 @@ impl Cluster {
     pub fn endpoint_with(&self, host: u8, mut config: Config) -> Endpoint {
         if let Some(network) = &self.network {
             config = config.simulate(network.host(self.ip(host)));
+        }
+        if !self.shares_memory {
+            config = config.shared_memory(false);
         }
         Endpoint::with_config(self.credentials.clone(), config).unwrap()
     }

@@ -73,6 +73,22 @@ fn a_seed_fixes_the_samples() {
     assert_ne!(run(7)[0], run(7)[1]);
 }
 
+#[tokio::test]
+async fn sampling_in_the_background_gives_the_same_and_a_dropped_call_draws_nothing() {
+    let graph = random_graph(1, 20_000, 400_000);
+    let sampler = || Sampler::new(&graph, &[9, 9, 9], 7).self_loops(true).keep_nodes(true);
+    let (mut plain, mut background, seeds) = (sampler(), sampler(), Vec::from_iter(0..500));
+    for _ in 0..3 {
+        let first_poll = futures::FutureExt::now_or_never(background.sample_in_background(&seeds));
+        if let Some(subgraph) = first_poll {
+            assert!(subgraph.unwrap() == plain.sample(&seeds).unwrap());
+        }
+        fails(background.sample_in_background(&[-1]).await, ErrorKind::InvalidInput, &["seeds[0]"]);
+        let subgraph = background.sample_in_background(&seeds).await.unwrap();
+        assert!(subgraph == plain.sample(&seeds).unwrap());
+    }
+}
+
 #[test]
 fn a_seed_that_is_no_node_is_refused() {
     let mut sampler = Sampler::new(&small_graph(), &[Sampler::ALL; 2], 0);

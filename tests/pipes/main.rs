@@ -17,6 +17,10 @@ mod obstacles;
 mod outages;
 mod posted;
 mod runtimes;
+#[cfg(target_os = "linux")]
+mod same_host;
+#[cfg(target_os = "linux")]
+mod sockets;
 
 use common::{Cluster, ms};
 use tensorduct::{Config, Endpoint, Listener, Message, Pipe, Tensor};

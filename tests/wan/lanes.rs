@@ -91,7 +91,7 @@ async fn the_first_connection_takes_its_lanes_with_it() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn messages_keep_their_order_across_lanes_on_threads() {
-    let (mut near, mut far) = pipe(&Cluster::loopback(), Config::default().lanes(6)).await;
+    let (mut near, mut far) = pipe(&Cluster::udp(), Config::default().lanes(6)).await;
     let message = |number: u32| {
         Message::new().with_tensor("x", vec![number; (number as usize * 7919) % 200_000].into())
     };

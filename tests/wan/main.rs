@@ -6,6 +6,7 @@ pub mod common;
 
 mod congestion;
 mod encodings;
+mod lane_search;
 mod lanes;
 
 use std::time::Duration;

@@ -2,5 +2,6 @@
 
 pub mod kill;
 pub mod memory;
+pub mod one_host;
 pub mod simulated;
 pub mod sites;

@@ -16,10 +16,11 @@ use futures::future::BoxFuture;
 
 use crate::worker::Job;
 
-/// Pipes with one setting changed.
+/// Pipes with one setting changed. Only `SHARED` may use shared memory, which is not encrypted.
 pub const INT8: &str = "tensorduct int8";
 pub const LANES: &str = "tensorduct 16 lanes";
 pub const POSTED: &str = "tensorduct posted";
+pub const SHARED: &str = "tensorduct shared memory";
 pub const SMALL_BUFFERS: &str = "tensorduct 208 KiB";
 
 static CONTENDERS: &[Contender] = &[
@@ -27,6 +28,7 @@ static CONTENDERS: &[Contender] = &[
     Contender::new::<pipe::PipePeer>(INT8),
     Contender::new::<pipe::PipePeer>(LANES),
     Contender::new::<pipe::PipePeer>(POSTED),
+    Contender::new::<pipe::PipePeer>(SHARED),
     Contender::new::<pipe::PipePeer>(SMALL_BUFFERS),
     Contender::new::<rpc::Rpc>("tensorduct rpc"),
     Contender::new::<framed::Framed<tcp::Tcp>>("tcp"),

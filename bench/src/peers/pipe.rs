@@ -1,4 +1,4 @@
-//! A tensorduct pipe, at its defaults unless the contender's name gives a setting.
+//! A tensorduct pipe, at its defaults but over the network, unless the contender's name says more.
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -6,7 +6,7 @@ use tensorduct::{
     ClusterKey, Config, Credentials, DType, Encoding, Endpoint, Message, Pipe, Tensor, TensorMut,
 };
 
-use super::{INT8, LANES, POSTED, Peer, SMALL_BUFFERS};
+use super::{INT8, LANES, POSTED, Peer, SHARED, SMALL_BUFFERS};
 use crate::worker::{Job, announce};
 use crate::workload::{Pattern, receipt};
 
@@ -103,6 +103,7 @@ pub fn endpoint(job: &Job) -> Result<Endpoint> {
         SMALL_BUFFERS => Config::default().socket_buffer(208 << 10),
         _ => Config::default(),
     };
+    let config = config.shared_memory(job.contender == SHARED);
     Ok(Endpoint::with_config(Credentials::from_key_file(job.scratch.join(KEY_FILE))?, config)?)
 }
 

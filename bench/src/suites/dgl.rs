@@ -18,7 +18,7 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     python: PathBuf,
     /// How many times each side runs
-    #[arg(long, value_name = "N", default_value = "3")]
+    #[arg(long, value_name = "N", default_value = "5")]
     pub repeats: NonZeroUsize,
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::index};
 use tensorduct::graph::{Event, Graph, Receiver, Sampler, Sender, Store, StoreServer, StoreSpec};
-use tensorduct::{ClusterKey, Credentials, Endpoint};
+use tensorduct::{ClusterKey, Config, Credentials, Endpoint};
 
 use super::dgl::{Options, best, median, millions};
 use crate::helper::{self, Helper};
@@ -113,19 +113,19 @@ fn sample(sampler: &mut Sampler, batches: &[Vec<i64>]) -> Result<f64> {
     Ok(edges as f64 / start.elapsed().as_secs_f64())
 }
 
-/// One thread samples and sends. The clock stops when the trainer has counted every edge.
+/// One thread samples and one sends, over the network. The clock stops when the trainer has counted every edge.
 async fn send(sampler: &mut Sampler, warm_up: &[Vec<i64>], timed: &[Vec<i64>]) -> Result<f64> {
     let scratch = tempfile::tempdir()?;
     let key = scratch.path().join("cluster.key");
     ClusterKey::generate()?.save(&key)?;
     let mut trainer = start("trainer", &key)?;
-    let endpoint = Endpoint::new(Credentials::from_key_file(&key)?)?;
+    let endpoint = Endpoint::with_config(Credentials::from_key_file(&key)?, Config::default().shared_memory(false))?;
     let mut sender = Sender::connect(&endpoint, 0, [(0, trainer.line()?)]).await?;
     let mut rate = 0.0;
     for batches in [warm_up, timed] {
         let (start, mut edges) = (Instant::now(), 0);
         for seeds in batches {
-            let subgraph = sampler.sample(seeds)?;
+            let subgraph = sampler.sample_in_background(seeds).await?;
             edges += subgraph.num_edges();
             sender.send(0, &subgraph).await?;
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::case::{Bar, Case, Entry, Unit};
 use crate::network::Network;
-use crate::peers::{POSTED, SMALL_BUFFERS};
+use crate::peers::{POSTED, SHARED, SMALL_BUFFERS};
 use crate::worker::Flavor;
 use crate::workload::{Pattern, Workload};
 
@@ -45,6 +45,34 @@ pub fn cases() -> Vec<Case> {
             bars: vec![beat("tonic", 1.1)],
         },
         Case {
+            name: "threads",
+            title: "40 MB echo on loopback, multi-thread runtime against one thread a process",
+            network: Network::loopback,
+            flavor: Flavor::CurrentThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: vec![
+                Entry { flavor: Some(Flavor::MultiThread), ..Entry::new("threads", OURS, large) },
+                Entry::new("one thread", OURS, large),
+            ],
+            bars: vec![Bar::Speed { of: "threads", over: "one thread", at_least: Some(1.0) }],
+        },
+        Case {
+            name: "one-host",
+            title: "40 MB echo through shared memory, against plain TCP on loopback",
+            network: Network::loopback,
+            flavor: Flavor::CurrentThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: vec![
+                Entry::new(SHARED, SHARED, large),
+                Entry::new("tcp", "tcp", large),
+                Entry { flavor: Some(Flavor::MultiThread), ..Entry::new("threads", SHARED, large) },
+            ],
+            bars: vec![
+                Bar::Speed { of: SHARED, over: "tcp", at_least: Some(1.2) },
+                Bar::Speed { of: "threads", over: SHARED, at_least: None },
+            ],
+        },
+        Case {
             name: "small-buffers",
             title: "40 MB echo on loopback with socket buffers of 208 KiB, one thread a process",
             network: Network::loopback,
@@ -60,7 +88,7 @@ pub fn cases() -> Vec<Case> {
             flavor: Flavor::CurrentThread,
             unit: Unit::Microseconds,
             entries: Entry::each(ALL, echo(64, 300)),
-            bars: vec![beat("tonic", 1.0)],
+            bars: vec![beat("tonic", 1.0), beat("rustls", 1.0 / 1.8)],
         },
         Case {
             name: "pipelined",
@@ -99,7 +127,16 @@ pub fn cases() -> Vec<Case> {
             flavor: Flavor::CurrentThread,
             unit: Unit::MegabytesPerSecond,
             entries: Entry::each(&[OURS, "rustls", "tonic", "quinn"], large),
-            bars: vec![beat("quinn", 0.95), Bar::Speed { of: OURS, over: "tonic", at_least: None }],
+            bars: vec![beat("quinn", 0.95), beat("tonic", 1.3), beat("rustls", 0.9)],
+        },
+        Case {
+            name: "veth-jumbo",
+            title: "40 MB echo between two network namespaces at MTU 9,000, one thread a process",
+            network: || Network::veth(9000),
+            flavor: Flavor::CurrentThread,
+            unit: Unit::MegabytesPerSecond,
+            entries: Entry::each(&[OURS, "rustls", "tonic"], large),
+            bars: vec![beat("rustls", 1.4)],
         },
         posted("A run of 4 MB messages on loopback, posted and plain", Network::loopback),
     ]

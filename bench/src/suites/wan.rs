@@ -13,7 +13,7 @@ const REGION_RATE: f64 = 125e6;
 
 pub fn cases() -> Vec<Case> {
     let large = Workload { min_rounds: 6, ..echo(40_000_000, 0) };
-    let first = || Bar::First { of: OURS, over: "rustls", at_least: 0.8 };
+    let first = || Bar::Round { number: 1, of: OURS, over: "rustls", at_least: 0.8 };
     let drops = |of| Bar::Dropped { of, at_most: Some(0.03) };
     let case = |name, title, network| Case {
         name,
@@ -35,6 +35,7 @@ pub fn cases() -> Vec<Case> {
     let mut lossy =
         case("lossy", "40 MB echo at 1 Gbit/s, 100 ms, 1% loss", || Network::wan("lossy", "bbr"));
     lossy.bars.push(beat("tonic", 1.05));
+    let finds_lanes = || Bar::Round { number: 4, of: OURS, over: "rustls", at_least: 5.0 };
     let capped = Case {
         entries: Entry::each(
             &[OURS, LANES, "rustls", "tonic"],
@@ -43,12 +44,18 @@ pub fn cases() -> Vec<Case> {
         bars: vec![
             Bar::Speed { of: LANES, over: "rustls", at_least: Some(5.0) },
             first(),
+            finds_lanes(),
             drops(OURS),
             drops(LANES),
         ],
         ..case("capped", "40 MB echo at 1 Gbit/s, 40 ms, 125 Mbit/s a flow", || {
             Network::wan("capped", "bbr")
         })
+    };
+    let other_cap = |name, title, bytes, network| Case {
+        entries: Entry::each(&[OURS, "rustls"], echo(bytes, 0)),
+        bars: vec![finds_lanes(), drops(OURS)],
+        ..case(name, title, network)
     };
     let beside =
         Workload { pattern: Pattern::Beside { bulk: 40_000_000 }, min_rounds: 400, ..echo(64, 0) };
@@ -95,6 +102,12 @@ pub fn cases() -> Vec<Case> {
             Network::wan("shuffled", "bbr")
         }),
         capped,
+        other_cap("capped-low", "8 MB echo at 400 Mbit/s, 20 ms, 25 Mbit/s a flow", 8_000_000, || {
+            Network::wan("400,20,0,30,25", "bbr")
+        }),
+        other_cap("capped-near", "40 MB echo at 1 Gbit/s, 5 ms, 150 Mbit/s a flow", 40_000_000, || {
+            Network::wan("1000,5,0,20,150", "bbr")
+        }),
         calls,
         posted("A run of 4 MB messages on ocean, posted and plain", || {
             Network::wan("ocean", "bbr")

@@ -35,10 +35,11 @@ impl Endpoint {
     fn new(
         py: Python<'_>,
         files: CredentialFiles,
-        threads: i64,
+        threads: Option<i64>,
         cubic: bool,
         keywords: &Bound<'_, PyDict>,
     ) -> PyResult<Self> {
+        let threads = threads.unwrap_or_else(|| Config::suggested_threads() as i64);
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(
                 invalid(format!("threads must be 1 to {MAX_THREADS}, not {threads}")).into()
@@ -112,6 +113,7 @@ fn config(keywords: &Bound<'_, PyDict>) -> PyResult<Config> {
         .set("max_connections", Config::max_connections)?
         .set("socket_buffer", Config::socket_buffer)?
         .set("lanes", Config::lanes)?
+        .set("shared_memory", Config::shared_memory)?
         .set("ports", |config, [first, last]: [u16; 2]| config.ports(first..=last))?
         .set("allow", |config, names: Vec<String>| {
             config.authorize(move |peer| names.iter().any(|name| is_known_as(peer, name)))

@@ -35,6 +35,9 @@ pub struct Stats {
     congestion_window: u64,
     mtu: usize,
     lanes: usize,
+    data_path: String,
+    shared_bytes_sent: u64,
+    shared_bytes_received: u64,
 }
 
 impl Pipe {
@@ -171,6 +174,9 @@ impl From<&tensorduct::Stats> for Stats {
             congestion_window: stats.congestion_window(),
             mtu: stats.mtu(),
             lanes: stats.lanes(),
+            data_path: stats.data_path().to_string(),
+            shared_bytes_sent: stats.shared_bytes_sent(),
+            shared_bytes_received: stats.shared_bytes_received(),
         }
     }
 }

@@ -30,8 +30,9 @@ class BaseEndpoint:
         idle_timeout: float = 60.0,
         shutdown_grace: float = 5.0,
         ports: tuple[int, int] | None = None,
-        lanes: int = 1,
-        threads: int = 1,
+        lanes: int | None = None,
+        threads: int | None = None,
+        shared_memory: bool = True,
         congestion: Literal["model", "cubic"] = "model",
         memory_budget: int | None = None,
         endpoint_memory_budget: int | None = None,
@@ -49,7 +50,8 @@ class BaseEndpoint:
         or else three PEM files: a certificate, its private key, and the authorities to trust.
         `allow` lists the only peers to accept, by a name in their certificate or by their key's
         fingerprint. `liveness` is how many seconds a peer may be silent. `ports` is the first and
-        the last UDP port to use. docs/pipes.md describes the other settings.
+        the last UDP port to use. By default there is a thread for every two cores, up to 8, and as
+        many `lanes` as help. docs/pipes.md describes the other settings.
         """
         if congestion not in ("model", "cubic"):
             raise InvalidInput(f'congestion must be "model" or "cubic", not {congestion!r}')
@@ -61,6 +63,7 @@ class BaseEndpoint:
             "shutdown_grace": shutdown_grace,
             "ports": ports,
             "lanes": lanes,
+            "shared_memory": shared_memory,
             "memory_budget": memory_budget,
             "endpoint_memory_budget": endpoint_memory_budget,
             "queue_bytes": queue_bytes,

@@ -100,7 +100,7 @@ class Endpoint:
     def __new__(
         cls,
         files: _Path | tuple[_Path, _Path, _Path],
-        threads: int,
+        threads: int | None,
         cubic: bool,
         keywords: _Keywords,
     ) -> Self: ...

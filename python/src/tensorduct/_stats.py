@@ -1,6 +1,7 @@
 """What is known of a connection."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ._cluster import Peer
 
@@ -20,6 +21,9 @@ class Stats:
     congestion_window: int
     mtu: int
     lanes: int
+    data_path: Literal["network", "shared memory"]
+    shared_bytes_sent: int
+    shared_bytes_received: int
 
 
 @dataclass(frozen=True)

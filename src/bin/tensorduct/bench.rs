@@ -8,7 +8,7 @@ use std::{
 use rand::{RngExt, rngs::SmallRng};
 use serde_json::json;
 use tensorduct::{
-    Address, DType, Encoding, Endpoint, Error, ErrorKind, Message, Pipe, Result, Tensor, TensorMut,
+    Address, DType, DataPath, Encoding, Endpoint, Error, ErrorKind, Message, Pipe, Result, Stats, Tensor, TensorMut,
     rpc::Client,
 };
 
@@ -67,26 +67,29 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     };
     let tensor = random(&[args.bytes / 4])?.with_encoding(args.encoding)?;
     let endpoint = Endpoint::with_config(credentials, args.node.config())?;
-    let rounds = as_client(&endpoint, async {
+    let measured = as_client(&endpoint, async {
         match args.via {
             Via::Pipe => {
                 let mut pipe = endpoint.connect(&address).await?;
                 let rounds =
                     time(&args, &tensor, async |tensor| echo(&mut pipe, tensor).await).await?;
-                pipe.close().await.map(|()| rounds)
+                let stats = pipe.stats();
+                pipe.close().await.map(|()| (rounds, stats))
             }
             Via::Rpc => {
                 // A round may take as long as the link needs. A dead server still ends it.
                 let client = Client::new(&endpoint, &address)?.with_timeout(Duration::MAX);
                 endpoint.ping(&address).await?;
-                time(&args, &tensor, async |tensor| {
+                let rounds = time(&args, &tensor, async |tensor| {
                     Ok(client.call(Echo { tensor, encoding: args.encoding.to_string() }).await?)
                 })
-                .await
+                .await?;
+                Ok((rounds, endpoint.ping(&address).await?.stats().clone()))
             }
         }
     });
-    report(&args, rounds.await?)
+    let (rounds, stats) = measured.await?;
+    report(&args, rounds, &stats)
 }
 
 async fn echo(pipe: &mut Pipe, tensor: Tensor) -> Result<Tensor> {
@@ -131,7 +134,7 @@ fn verify(sent: &Tensor, reply: &Tensor) -> Result<()> {
     close.then_some(()).ok_or_else(|| wrong("the echo differs by more than its encoding allows"))
 }
 
-fn report(args: &Args, mut rounds: Vec<f64>) -> Result<()> {
+fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
     let (count, first) = (rounds.len(), rounds[0]);
     // The first round pays for finding the link's rate, so it counts only if it is alone.
     let steady = &mut rounds[usize::from(count > 1)..];
@@ -139,6 +142,8 @@ fn report(args: &Args, mut rounds: Vec<f64>) -> Result<()> {
     let p50 = steady[(steady.len() - 1) / 2].midpoint(steady[steady.len() / 2]);
     let p99 = steady[(steady.len() * 99).div_ceil(100) - 1];
     let rate = |seconds: f64| 2.0 * args.bytes as f64 / seconds / 1e6;
+    // Small tensors take the network in any case.
+    let path = if stats.shared_bytes_sent() > 0 { DataPath::SharedMemory } else { DataPath::Network };
     if args.json {
         return say(json!({
             "bytes": args.bytes,
@@ -147,9 +152,16 @@ fn report(args: &Args, mut rounds: Vec<f64>) -> Result<()> {
             "p99_us": p99 * 1e6,
             "mb_per_s": rate(p50),
             "first_mb_per_s": rate(first),
+            "data_path": path.to_string(),
+            "lanes": stats.lanes(),
         }));
     }
-    say(format!("{count} echoes of {} bytes, encrypted and verified", args.bytes))?;
+    let how = match (path, stats.lanes()) {
+        (DataPath::SharedMemory, _) => "through shared memory".to_owned(),
+        (_, 1) => "encrypted".to_owned(),
+        (_, lanes) => format!("on {lanes} lanes, encrypted"),
+    };
+    say(format!("{count} echoes of {} bytes, {how} and verified", args.bytes))?;
     say(format!("round trip: {:.3} ms median, {:.3} ms p99", p50 * 1e3, p99 * 1e3))?;
     say(format!("throughput: {:.1} MB/s ({:.1} MB/s in the first round)", rate(p50), rate(first)))
 }

@@ -6,6 +6,7 @@ use tensorduct::{Address, ClusterKey, Credentials, Error, ErrorKind, Result};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::{Child, Command},
+    runtime::Handle,
 };
 
 use crate::common::Node;
@@ -44,6 +45,8 @@ impl LocalServer {
             .arg(&path)
             .args(node.socket_buffer.map(|bytes| format!("--socket-buffer={bytes}")))
             .args(node.cubic.then_some("--cubic"))
+            .args(node.no_shared_memory.then_some("--no-shared-memory"))
+            .arg(format!("--threads={}", Handle::current().metrics().num_workers()))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .kill_on_drop(true)

@@ -41,12 +41,15 @@ pub(crate) struct Node {
     /// The size to ask for the socket's buffers [default: 4194304]
     #[arg(long, value_name = "BYTES")]
     pub(crate) socket_buffer: Option<u64>,
-    /// How many connections to make to each server [default: 1]
+    /// How many connections to make to each server [default: as many as help]
     #[arg(long, value_name = "N")]
     lanes: Option<usize>,
     /// Send under Cubic, instead of the default congestion control
     #[arg(long)]
     pub(crate) cubic: bool,
+    /// Use the network even for a peer on this host
+    #[arg(long)]
+    pub(crate) no_shared_memory: bool,
 }
 
 /// How a server listens.
@@ -61,12 +64,17 @@ pub(crate) struct Serving {
 }
 
 impl Node {
+    /// The defaults, but with everything going over the network.
+    pub(crate) fn without_shared_memory() -> Self {
+        Self { no_shared_memory: true, ..Self::default() }
+    }
+
     pub(crate) fn endpoint(&self) -> Result<Endpoint> {
         Endpoint::with_config(self.credentials()?, self.config())
     }
 
     pub(crate) fn config(&self) -> Config {
-        let mut config = Config::default();
+        let mut config = Config::default().shared_memory(!self.no_shared_memory);
         if let Some(timeout) = self.timeout {
             config = config.connect_timeout(timeout);
         }

@@ -16,7 +16,8 @@ mod transfer;
 use std::{ffi::OsString, process::ExitCode};
 
 use clap::{Parser, Subcommand, error::ErrorKind as Usage};
-use tensorduct::{Error, ErrorKind, Result};
+use tensorduct::{Config, Error, ErrorKind, Result};
+use tokio::runtime::Builder;
 
 /// The library's advice names its API, where a user of this command needs the flag.
 const FLAGS: [(&str, &str); 5] = [
@@ -36,6 +37,9 @@ struct Cli {
     /// Log connections and their errors to standard error
     #[arg(long, short, global = true)]
     verbose: bool,
+    /// How many threads move data [default: one for every two cores, up to 8]
+    #[arg(long, value_name = "N", global = true, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
 }
 
 #[derive(Subcommand)]
@@ -94,7 +98,10 @@ fn run(cli: Cli) -> Result<()> {
     // Other commands say what matters themselves, but a KV server has only its log.
     let is_kv_server = matches!(cli.command, Command::Kv(kv::Command::Serve(_)));
     let _log = (cli.verbose || is_kv_server).then(|| log::start(cli.verbose));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let threads = cli.threads.map_or_else(Config::suggested_threads, usize::from);
+    let mut builder =
+        if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    let runtime = builder.worker_threads(threads).enable_all().build()?;
     let result = runtime.block_on(async {
         match cli.command {
             Command::Keygen(args) => keygen::run(&args),

@@ -44,6 +44,7 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
             "identity": peer.identity().to_string(),
             "round_trip_us": median * 1e6,
             "min_round_trip_us": least * 1e6,
+            "data_path": stats.data_path().to_string(),
             "mtu": stats.mtu(),
             "send_buffer": send,
             "receive_buffer": receive,
@@ -56,6 +57,7 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
         median * 1e3,
         least * 1e3
     ))?;
+    say(format!("data path:      {}", stats.data_path()))?;
     say(format!("MTU:            {} bytes of UDP payload", stats.mtu()))?;
     say(format!("socket buffers: {} KiB to send, {} KiB to receive", send >> 10, receive >> 10))
 }

@@ -11,6 +11,8 @@ use tensorduct::{
     safetensors::{Header, Metadata, Reader, Writer},
 };
 
+use tokio::runtime::Handle;
+
 use crate::common::{Node, Serving, as_client, blocking, say};
 
 const SERVICE: &str = "tensorduct.file";
@@ -71,7 +73,7 @@ pub(crate) async fn recv(args: RecvArgs) -> Result<()> {
     // A path that cannot be written fails now, and not once a sender has come.
     drop(Writer::create(&args.out, &Header::new(Vec::<(String, _)>::new(), &Metadata::new())?)?);
     let endpoint =
-        Endpoint::with_config(args.node.credentials()?, args.node.config().io_threads(1))?;
+        Endpoint::with_config(args.node.credentials()?, args.node.config().io_threads(Handle::current().metrics().num_workers()))?;
     let mut listener = endpoint.listen_service(&args.serving.listen, SERVICE).await?;
     let mut stop = pin!(args.serving.announce(listener.local_addr())?);
     let mut pipe = tokio::select! {

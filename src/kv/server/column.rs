@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, bytes_of, cast_slice_mut, pod_read_unaligned};
 
+use super::lookahead::Lookahead;
 use crate::{
     Result, SharedTensor, TensorMut, TensorSpec,
     kv::{columns::ROUNDING, rounding::dithers},
@@ -74,22 +75,33 @@ impl Column {
         &self,
         rows: impl ExactSizeIterator<Item = usize> + Clone,
     ) -> Result<TensorMut> {
-        let width = self.spec().row_bytes();
         let mut out = TensorMut::to_overwrite(self.spec().with_rows(rows.len())?)?;
+        self.gather_into(rows, out.bytes_mut());
+        Ok(out)
+    }
+
+    /// The same into `out`, which has room for exactly those.
+    pub(super) fn gather_into(&self, rows: impl Iterator<Item = usize> + Clone, out: &mut [u8]) {
+        let width = self.spec().row_bytes();
         let mut ahead = Lookahead::new(rows.clone(), width);
-        for (row, slot) in rows.zip(out.bytes_mut().chunks_exact_mut(width)) {
+        for (row, slot) in rows.zip(out.chunks_exact_mut(width)) {
             if let Self::Private(tensor) = self {
                 ahead.step(tensor.bytes());
             }
             self.load(row * width, slot);
         }
-        Ok(out)
     }
 
     /// Writes the rows in `bytes` to `rows`, in order.
-    pub(super) fn scatter(&mut self, rows: impl Iterator<Item = usize>, bytes: &[u8]) {
+    pub(super) fn scatter(&mut self, rows: impl Iterator<Item = usize> + Clone, bytes: &[u8]) {
         let width = self.spec().row_bytes();
-        rows.zip(bytes.chunks_exact(width)).for_each(|(row, bytes)| self.store(row * width, bytes));
+        let mut ahead = Lookahead::new(rows.clone(), width);
+        for (row, bytes) in rows.zip(bytes.chunks_exact(width)) {
+            if let Self::Private(tensor) = self {
+                ahead.step(tensor.bytes());
+            }
+            self.store(row * width, bytes);
+        }
     }
 }
 
@@ -124,40 +136,5 @@ impl<'a> Rounding<'a> {
             updates[row]
         });
         dithers(self.first_row + row, count)
-    }
-}
-
-/// Reads the coming rows a group at a time, so that their cache misses overlap instead of each
-/// waiting for the work on the row before.
-pub(super) struct Lookahead<I> {
-    rows: I,
-    width: usize,
-    warm: usize,
-}
-
-impl<I: Iterator<Item = usize>> Lookahead<I> {
-    const GROUP: usize = 32;
-
-    pub(super) fn new(rows: I, width: usize) -> Self {
-        Self { rows, width, warm: 0 }
-    }
-
-    /// Called before the work on each row.
-    #[inline]
-    pub(super) fn step(&mut self, table: &[u8]) {
-        if self.warm == 0 {
-            // Past a few lines, the processor's own prefetcher has caught on.
-            let lines =
-                |row: usize| table[row * self.width..][..self.width.min(1024)].iter().step_by(64);
-            let touched = self
-                .rows
-                .by_ref()
-                .take(Self::GROUP)
-                .flat_map(lines)
-                .fold(0, |all, byte| all ^ byte);
-            std::hint::black_box(touched);
-            self.warm = Self::GROUP;
-        }
-        self.warm -= 1;
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{
     column::Column,
     config::Access,
-    heavy::{cost, heavy},
+    pull::gather,
     sessions,
     snapshots::Snapshots,
     state::State,
@@ -149,7 +149,7 @@ async fn pull(context: Context<State>, call: Addressed<Pull>) -> Result<Tensor> 
     let bytes = check_batch(&tables.get(&table)?.spec, rows.len())?;
     context.reserve_reply(bytes as u64).await;
     let shard = tables.get(&table)?.shard.clone().read_owned().await;
-    heavy(cost(rows.len(), bytes), move || shard.pull(&rows)).await?.with_encoding(encoding)
+    gather(shard, rows, encoding).await
 }
 
 async fn barrier(context: Context<State>, call: Addressed<Barrier>) -> Result<()> {

@@ -3,7 +3,7 @@
 use crate::{Result, sync::blocking};
 
 /// About a millisecond of copying.
-const HEAVY_BYTES: usize = 2 << 20;
+pub(super) const HEAVY_BYTES: usize = 2 << 20;
 
 /// Finding a row in a large table takes about as long as copying this many bytes.
 const BYTES_FOR_A_ROW: usize = 256;

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::sync::mpsc;
+
 use super::{
     config::Access,
     heavy::heavy,
@@ -43,18 +45,34 @@ pub(super) async fn serve(
         .send(Answer::Welcome { incarnation: state.incarnation, remembered, revision: REVISION })
         .await?;
 
-    loop {
-        let (step, room) = tokio::select! {
-            biased;
-            () = state.closing.cancelled() => return Err(Error::new(ErrorKind::Closed, "the KV server has shut down")),
-            next = next_step(state, &mut inputs) => next?,
-        };
-        let Some(step) = step else { break };
-        lock(&ledger.standing).remembered = true;
-        let number = step.number;
-        let error = apply(state, who, ledger, step, room).await?;
-        outputs.send(Answer::Done { number, error }).await?;
-    }
+    // The next step arrives while this one is applied.
+    let (arrived, mut steps) = mpsc::channel(1);
+    let receiving = async {
+        while let Ok(place) = arrived.reserve().await {
+            let next = next_step(state, &mut inputs).await;
+            let was_last = !matches!(next, Ok((Some(_), _)));
+            place.send(next);
+            if was_last {
+                break;
+            }
+        }
+        std::future::pending().await
+    };
+    let applying = async {
+        loop {
+            let (step, room) = tokio::select! {
+                biased;
+                () = state.closing.cancelled() => return Err(Error::new(ErrorKind::Closed, "the KV server has shut down")),
+                Some(next) = steps.recv() => next?,
+            };
+            let Some(step) = step else { return Ok(()) };
+            lock(&ledger.standing).remembered = true;
+            let number = step.number;
+            let error = apply(state, who, ledger, step, room).await?;
+            outputs.send(Answer::Done { number, error }).await?;
+        }
+    };
+    tokio::select! { biased; never = receiving => never, result = applying => result? }
     state.sessions.close(client);
     if let Some(membership) = membership {
         membership.leave();

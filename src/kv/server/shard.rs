@@ -10,13 +10,14 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::StandardNormal;
 
 use super::{
-    column::{Column, Lookahead, Rounding},
+    column::{Column, Rounding},
     config::{RowFunction, ServerConfig},
+    lookahead::Lookahead,
     memory,
     optimizer::{self, Distinct},
 };
 use crate::{
-    Error, ErrorKind, Result, Tensor,
+    Error, ErrorKind, Result, Tensor, TensorMut, TensorSpec,
     kv::{
         Init, Rule,
         number::{Number, with_number},
@@ -104,18 +105,36 @@ impl Shard {
     }
 
     pub(crate) fn pull(&self, selection: &Selection) -> Result<Tensor> {
+        let mut rows = TensorMut::to_overwrite(self.check_pull(selection)?)?;
+        self.pull_part(selection, 0..selection.len(), rows.bytes_mut());
+        Ok(rows.freeze())
+    }
+
+    /// The spec of the rows of `selection`, if they are all here and may leave at once.
+    pub(super) fn check_pull(&self, selection: &Selection) -> Result<TensorSpec> {
+        let spec = self.values().spec();
+        check_batch(spec, selection.len())?;
+        match selection {
+            Selection::Ids(ids) => self.local(ids).map(drop)?,
+            Selection::Range(Range { start, end })
+                if self.rows.start <= *start && start <= end && *end <= self.rows.end => {}
+            Selection::Range(rows) => return Err(self.foreign(format!("rows {rows:?} are"))),
+        }
+        spec.with_rows(selection.len())
+    }
+
+    /// Copies the rows at `places` in `selection`, which has been checked, to `out`.
+    pub(super) fn pull_part(&self, selection: &Selection, places: Range<usize>, out: &mut [u8]) {
         let (values, first) = (self.values(), self.rows.start);
-        check_batch(values.spec(), selection.len())?;
-        let rows = match selection {
-            Selection::Ids(ids) => values.gather(self.local(ids)?),
-            Selection::Range(rows)
-                if first <= rows.start && rows.start <= rows.end && rows.end <= self.rows.end =>
-            {
-                values.gather(rows.start - first..rows.end - first)
+        match selection {
+            Selection::Ids(ids) => {
+                let ids = &ids.as_slice::<i64>().expect("the ids have been checked")[places];
+                values.gather_into(ids.iter().map(|&id| id as usize - first), out);
             }
-            Selection::Range(rows) => Err(self.foreign(format!("rows {rows:?} are"))),
-        };
-        Ok(rows?.freeze())
+            Selection::Range(rows) => {
+                values.load((rows.start - first + places.start) * values.spec().row_bytes(), out);
+            }
+        }
     }
 
     /// Applies all of a push or, after an error, none.

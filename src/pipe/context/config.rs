@@ -220,6 +220,14 @@ impl Config {
         self
     }
 
+    /// As many threads as help the network on this host: one for every two cores, up to 8.
+    ///
+    /// Each lane keeps about one thread busy, and the other cores are for the system's part of the
+    /// work and for the program. The `tensorduct` command and the Python package use this number.
+    pub fn suggested_threads() -> usize {
+        std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 8))
+    }
+
     /// Runs the network on `runtime`, which needs timers and I/O, instead of on the current one.
     ///
     /// The endpoint can then be made, and its pipes used, from any thread and any executor. If the

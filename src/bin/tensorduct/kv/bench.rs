@@ -40,8 +40,10 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let (rows, dim, batch) = (args.rows.get(), args.dim.get(), args.batch.get());
     let update = random(&[batch, dim])?;
-    let server = LocalServer::start(&["kv", "serve", "--clients", "1"], &Node::default()).await?;
-    let endpoint = Endpoint::new(server.credentials.clone())?;
+    // The figures are to stand for a server on another host.
+    let node = Node::without_shared_memory();
+    let server = LocalServer::start(&["kv", "serve", "--clients", "1"], &node).await?;
+    let endpoint = Endpoint::with_config(server.credentials.clone(), node.config())?;
     let (pull, push, peak) = as_client(&endpoint, async {
         let kv = Client::connect(&endpoint, 0, [&server.address]).await?;
         let init = Init::Uniform { low: -1.0, high: 1.0, seed: rand::random() };
