@@ -19,7 +19,9 @@ impl Allowance {
 
     pub(crate) fn take(&'static self) -> Option<Allowed> {
         let most = self.most.min(most_files().unwrap_or(u64::MAX) / 16);
-        self.taken.fetch_update(Relaxed, Relaxed, |taken| (taken < most).then_some(taken + 1)).ok()?;
+        self.taken
+            .fetch_update(Relaxed, Relaxed, |taken| (taken < most).then_some(taken + 1))
+            .ok()?;
         Some(Allowed(self))
     }
 }

@@ -48,7 +48,9 @@ pub use ndarray;
 
 pub use cluster::{Address, Hosts, Rank, ToAddress};
 pub use error::{Error, ErrorKind, Result, Role};
-pub use pipe::{Config, DataPath, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf, Stats};
+pub use pipe::{
+    Config, DataPath, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf, Stats,
+};
 #[cfg(feature = "shm")]
 pub use shm::SharedTensor;
 #[cfg(feature = "safetensors")]

@@ -7,8 +7,8 @@ use tensorduct::{
     Limits, Message, Result, Tensor,
     bytes::Bytes,
     wire::{
-        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Invitation, Layout, Marker, Reason, SlotRecord,
-        StripeHeader,
+        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Invitation, Layout, Marker, Reason,
+        SlotRecord, StripeHeader,
     },
 };
 
@@ -132,7 +132,8 @@ fn the_budget_for_long_paths_and_the_invitation_are_pinned() {
     (hello.largest_budget, hello.long_path_budget) = (Some(1), Some(2));
     hello.invitation = Some(Invitation { name: [b'n'; 16], secret: [b's'; 16], port: 0x0403 });
     let bytes = hello.encode();
-    let extension = b"\x32\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0nnnnnnnnnnnnnnnnssssssssssssssss\x03\x04";
+    let extension =
+        b"\x32\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0nnnnnnnnnnnnnnnnssssssssssssssss\x03\x04";
     assert_eq!((bytes[6], &bytes[HELLO.len() - 2..]), (7, &extension[..]));
     assert_eq!(Hello::decode(&bytes).unwrap(), hello);
     assert!(!format!("{hello:?} {:?}", hello.invitation).contains("115"));
@@ -153,7 +154,11 @@ fn the_records_of_shared_memory_are_pinned_and_bounded() {
         assert_eq!(encoded, words(bytes));
         assert_eq!(SlotRecord::decode(&encoded).unwrap(), record);
     }
-    refused(SlotRecord::decode(&words([1, (1 << 18) + 1, 0, 0, 0, 0, 0, 0])), Protocol, "cannot hold");
+    refused(
+        SlotRecord::decode(&words([1, (1 << 18) + 1, 0, 0, 0, 0, 0, 0])),
+        Protocol,
+        "cannot hold",
+    );
     refused(SlotRecord::decode(&words([4; 8])), Protocol, "unknown kind");
     assert_eq!(SlotRecord::SLOTS, 8);
 }

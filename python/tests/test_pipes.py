@@ -22,6 +22,20 @@ def test_the_rust_command_echoes_a_message(endpoint):
         assert pipe.peer == endpoint.ping(address).peer
 
 
+@pytest.mark.parametrize("shared, path", [(True, "shared memory"), (False, "network")])
+def test_the_statistics_say_which_way_a_large_message_went(endpoint, shared, path):
+    grad = np.arange(1_000_000, dtype=np.float32)
+    with (
+        td.Endpoint(shared_memory=shared, threads=2) as client,
+        endpoint.listen("127.0.0.1:0") as listener,
+    ):
+        near, far = client.connect(listener.address), listener.accept()
+        near.send({"grad": grad})
+        assert np.array_equal(far.recv()["grad"], grad)
+        stats = far.stats()
+        assert (stats.data_path, stats.shared_bytes_received) == (path, grad.nbytes * shared)
+
+
 def test_a_message_with_no_tensors_is_not_taken_for_the_end(pipes):
     pipes[0].send(metadata="héllo")
     pipes[0].finish()

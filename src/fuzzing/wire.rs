@@ -6,8 +6,8 @@ use bytes::Bytes;
 use crate::{
     DType, Encoding, ErrorKind, Limits, Message, Tensor, TensorMut, TensorSpec,
     wire::{
-        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason,
-        SlotRecord, StripeHeader,
+        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason, SlotRecord,
+        StripeHeader,
     },
 };
 

@@ -68,12 +68,12 @@ impl Stats {
         if self.totals.shares_memory { DataPath::SharedMemory } else { DataPath::Network }
     }
 
-    /// Bytes of tensors sent through shared memory, which [`bytes_sent`](Self::bytes_sent) leaves out.
+    /// The part of [`bytes_sent`](Self::bytes_sent) that went through shared memory.
     pub fn shared_bytes_sent(&self) -> u64 {
         self.totals.shared_bytes.sent
     }
 
-    /// Bytes of tensors received through shared memory.
+    /// The part of [`bytes_received`](Self::bytes_received) that came through shared memory.
     pub fn shared_bytes_received(&self) -> u64 {
         self.totals.shared_bytes.received
     }
@@ -98,14 +98,14 @@ impl Stats {
         self.totals.path.window
     }
 
-    /// UDP payload sent, with headers and repairs.
+    /// UDP payload sent, with headers and repairs, and tensors sent through shared memory.
     pub fn bytes_sent(&self) -> u64 {
-        self.totals.path.bytes_sent
+        self.totals.bytes_sent()
     }
 
-    /// UDP payload received.
+    /// The same for what was received.
     pub fn bytes_received(&self) -> u64 {
-        self.totals.path.bytes_received
+        self.totals.bytes_received()
     }
 
     /// Packets sent.

@@ -116,9 +116,11 @@ mod tests {
     use super::*;
     use crate::DType;
 
+    type Log = Arc<Mutex<Vec<Range<usize>>>>;
+
     /// Seven rows of three bytes, each holding its number, and the log of what has been written.
-    fn numbered() -> (Tensor, impl FnOnce(), Arc<Mutex<Vec<Range<usize>>>>) {
-        let log = Arc::<Mutex<Vec<_>>>::default();
+    fn numbered() -> (Tensor, impl FnOnce(), Log) {
+        let log = Log::default();
         let held = log.clone();
         let write = move |rows: Range<usize>, out: &mut [u8]| {
             held.lock().unwrap().push(rows.clone());

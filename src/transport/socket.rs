@@ -115,11 +115,7 @@ impl Socket {
     }
 
     /// Appends one batch of datagrams, and says whether more may be waiting.
-    pub(super) fn poll_recv(
-        &self,
-        cx: &mut Context<'_>,
-        out: &mut Vec<Datagram>,
-    ) -> Poll<bool> {
+    pub(super) fn poll_recv(&self, cx: &mut Context<'_>, out: &mut Vec<Datagram>) -> Poll<bool> {
         match self {
             Self::Udp(udp) => udp.poll_recv(cx, out),
             #[cfg(feature = "sim")]
@@ -133,7 +129,8 @@ impl Socket {
             Self::Udp(udp) => udp.try_recv(out),
             #[cfg(feature = "sim")]
             Self::Simulated(sim) => {
-                sim.poll_recv(&mut Context::from_waker(std::task::Waker::noop()), out) == Poll::Ready(true)
+                sim.poll_recv(&mut Context::from_waker(std::task::Waker::noop()), out)
+                    == Poll::Ready(true)
             }
         }
     }

@@ -215,7 +215,10 @@ impl StripeMemory {
         let first = self.parts.partition_point(|part| part.place.end <= places.start);
         for Part { place, memory, .. } in &mut self.parts[first..] {
             let end = places.end.min(place.end);
-            fill(places.start, &mut memory.bytes_mut()[places.start - place.start..end - place.start]);
+            fill(
+                places.start,
+                &mut memory.bytes_mut()[places.start - place.start..end - place.start],
+            );
             if end == places.end {
                 break;
             }

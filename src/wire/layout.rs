@@ -54,7 +54,8 @@ impl Layout {
         let mut out = Vec::new();
         for Piece { tensor, range, encoding } in self.pieces(self.span(index)?) {
             let tensor = message.0.tensors.get(tensor).filter(|it| range.end <= it.byte_len());
-            let tensor = tensor.ok_or_else(|| Error::invalid("the layout is of another message"))?;
+            let tensor =
+                tensor.ok_or_else(|| Error::invalid("the layout is of another message"))?;
             match encoding.check(tensor.dtype())? {
                 Encoding::Exact => tensor.share_bytes(range, &mut out)?,
                 lossy => out.push(lossy.encode(&tensor.as_bytes()?[range]).into()),

@@ -94,7 +94,9 @@ impl SlotRecord {
                 Ok(Self::Filled { header, len: count, last: kind == Self::LAST })
             }
             Self::EMPTIED => Ok(Self::Emptied(count)),
-            _ => Err(Error::protocol(format!("shared memory's record has the unknown kind {kind}"))),
+            _ => {
+                Err(Error::protocol(format!("shared memory's record has the unknown kind {kind}")))
+            }
         }
     }
 }

@@ -60,3 +60,62 @@ async fn a_table_that_the_host_cannot_back_is_refused_whatever_the_limit() {
     fails(kv.create(spec).await, ErrorKind::OutOfMemory, &["\"huge\""]);
     assert!(kv.tables().await.unwrap().is_empty());
 }
+
+/// A table whose whole is large enough to be gathered while it leaves, with each row's number in it.
+async fn large_table(client: &Client) -> Table {
+    let numbers = Vec::from_iter((0..20_000 * 99).map(|index| (index / 99) as f32));
+    let init = Init::Tensor(Tensor::from_vec(&[20_000, 99], numbers).unwrap());
+    client.create(TableSpec::new("t", DType::F32, &[20_000, 99]).init(init)).await.unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pull_that_leaves_while_it_is_gathered_never_shows_part_of_a_push() {
+    for cluster in [Cluster::udp(), Cluster::loopback()] {
+        let rig = Rig::with(&cluster, 1, |_| ServerConfig::new(2)).await;
+        let (writer, reader) = (rig.client(0).await, rig.client(1).await);
+        let (written, read) = (large_table(&writer).await, reader.table("t").await.unwrap());
+        let ids = Vec::from_iter((0..20_000).rev());
+        let ones = Tensor::from_vec(&[20_000, 99], vec![1.0_f32; 20_000 * 99]).unwrap();
+        let pushing = async {
+            // Not waited for, so that each arrives while the one before is applied.
+            for _ in 0..12 {
+                written.push(&ids, &ones).await.unwrap();
+            }
+            writer.flush().await.unwrap();
+        };
+        let pulling = async {
+            for by_ids in [true, false].into_iter().cycle() {
+                let mut rows =
+                    if by_ids { values(&read.pull(&ids).await.unwrap()) } else { all(&read).await };
+                if by_ids {
+                    rows.reverse();
+                }
+                let pushes = rows[0];
+                assert!(
+                    (0..).zip(rows).all(|(index, value)| value == (index / 99) as f32 + pushes)
+                );
+                if pushes == 12.0 {
+                    break;
+                }
+            }
+        };
+        tokio::join!(pushing, pulling);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_is_slow_to_take_a_large_pull_holds_up_no_push() {
+    let cluster = Cluster::over(1, Link::new(50.0, ms(20)));
+    let rig = Rig::with(&cluster, 1, |_| ServerConfig::new(2)).await;
+    let (writer, reader) = (rig.client(0).await, rig.client(1).await);
+    let (written, read) = (large_table(&writer).await, reader.table("t").await.unwrap());
+    let pushing = async {
+        sleep(ms(100)).await;
+        let ones = Tensor::from_vec(&[1, 99], vec![1.0_f32; 99]).unwrap();
+        written.push(&[19_999], &ones).await.unwrap().await.unwrap();
+        Instant::now()
+    };
+    let (rows, pushed) = tokio::join!(all(&read), pushing);
+    assert_eq!(rows.last(), Some(&19_999.0));
+    assert!(pushed.elapsed() > ms(500));
+}

@@ -121,7 +121,11 @@ async fn one_forwarded_port_is_enough_and_the_clients_address_may_change() {
             far.send(message).await.unwrap();
             expect(&mut near, &numbered(number, 100_000)).await;
         }
-        assert_eq!(near.stats().data_path(), tensorduct::DataPath::Network, "a relay is not bypassed");
+        assert_eq!(
+            near.stats().data_path(),
+            tensorduct::DataPath::Network,
+            "a relay is not bypassed"
+        );
     };
     tokio::select! { () = relay => {}, () = talk => {} }
 }

@@ -30,7 +30,7 @@ async fn large_messages_go_through_shared_memory_both_ways_at_once_and_in_order(
     for stats in ends.iter().map(|(send, _)| send.stats()) {
         assert_eq!((stats.data_path(), stats.lanes()), (DataPath::SharedMemory, 1));
         assert_eq!([stats.shared_bytes_sent(), stats.shared_bytes_received()], [striped as u64; 2]);
-        assert!(stats.bytes_sent() < striped as u64 / 20, "{stats:?}");
+        assert!(stats.bytes_sent() - stats.shared_bytes_sent() < striped as u64 / 20, "{stats:?}");
     }
 }
 
@@ -38,11 +38,12 @@ async fn large_messages_go_through_shared_memory_both_ways_at_once_and_in_order(
 async fn either_end_can_turn_it_off() {
     let off = || Config::default().shared_memory(false);
     for (server, client) in [(off(), Config::default()), (Config::default(), off())] {
-        let (mut near, mut far) = Pair::with(&Cluster::loopback(), server, client).await.pipe().await;
+        let (mut near, mut far) =
+            Pair::with(&Cluster::loopback(), server, client).await.pipe().await;
         near.send(numbered(1, 1 << 20)).await.unwrap();
         expect(&mut far, &numbered(1, 1 << 20)).await;
         assert_eq!([near.stats().data_path(), far.stats().data_path()], [DataPath::Network; 2]);
-        assert!(far.stats().bytes_received() > 1 << 20);
+        assert_eq!(far.stats().shared_bytes_received(), 0);
     }
 }
 

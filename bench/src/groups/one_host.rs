@@ -42,7 +42,11 @@ pub fn run(options: &Options) -> Result<()> {
     let figures = [("tensorduct", ours), ("gloo", gloo)];
     let figures = figures.map(|(label, seconds)| [label.into(), format!("{seconds:.3}")]);
     let bar = at_least("all-reduce, one host", "speed ÷ gloo's", gloo / ours, 1.0);
-    println!("{}\n{}", report::table(["40 MB all-reduce", "Seconds"], &figures), report::bars(&[bar]));
+    println!(
+        "{}\n{}",
+        report::table(["40 MB all-reduce", "Seconds"], &figures),
+        report::bars(&[bar])
+    );
     Ok(())
 }
 

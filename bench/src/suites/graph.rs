@@ -119,7 +119,10 @@ async fn send(sampler: &mut Sampler, warm_up: &[Vec<i64>], timed: &[Vec<i64>]) -
     let key = scratch.path().join("cluster.key");
     ClusterKey::generate()?.save(&key)?;
     let mut trainer = start("trainer", &key)?;
-    let endpoint = Endpoint::with_config(Credentials::from_key_file(&key)?, Config::default().shared_memory(false))?;
+    let endpoint = Endpoint::with_config(
+        Credentials::from_key_file(&key)?,
+        Config::default().shared_memory(false),
+    )?;
     let mut sender = Sender::connect(&endpoint, 0, [(0, trainer.line()?)]).await?;
     let mut rate = 0.0;
     for batches in [warm_up, timed] {

@@ -102,12 +102,18 @@ pub fn cases() -> Vec<Case> {
             Network::wan("shuffled", "bbr")
         }),
         capped,
-        other_cap("capped-low", "8 MB echo at 400 Mbit/s, 20 ms, 25 Mbit/s a flow", 8_000_000, || {
-            Network::wan("400,20,0,30,25", "bbr")
-        }),
-        other_cap("capped-near", "40 MB echo at 1 Gbit/s, 5 ms, 150 Mbit/s a flow", 40_000_000, || {
-            Network::wan("1000,5,0,20,150", "bbr")
-        }),
+        other_cap(
+            "capped-low",
+            "8 MB echo at 400 Mbit/s, 20 ms, 25 Mbit/s a flow",
+            8_000_000,
+            || Network::wan("400,20,0,30,25", "bbr"),
+        ),
+        other_cap(
+            "capped-near",
+            "40 MB echo at 1 Gbit/s, 5 ms, 150 Mbit/s a flow",
+            40_000_000,
+            || Network::wan("1000,5,0,20,150", "bbr"),
+        ),
         calls,
         posted("A run of 4 MB messages on ocean, posted and plain", || {
             Network::wan("ocean", "bbr")

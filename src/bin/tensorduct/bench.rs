@@ -8,8 +8,8 @@ use std::{
 use rand::{RngExt, rngs::SmallRng};
 use serde_json::json;
 use tensorduct::{
-    Address, DType, DataPath, Encoding, Endpoint, Error, ErrorKind, Message, Pipe, Result, Stats, Tensor, TensorMut,
-    rpc::Client,
+    Address, DType, DataPath, Encoding, Endpoint, Error, ErrorKind, Message, Pipe, Result, Stats,
+    Tensor, TensorMut, rpc::Client,
 };
 
 use crate::{
@@ -143,7 +143,8 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
     let p99 = steady[(steady.len() * 99).div_ceil(100) - 1];
     let rate = |seconds: f64| 2.0 * args.bytes as f64 / seconds / 1e6;
     // Small tensors take the network in any case.
-    let path = if stats.shared_bytes_sent() > 0 { DataPath::SharedMemory } else { DataPath::Network };
+    let path =
+        if stats.shared_bytes_sent() > 0 { DataPath::SharedMemory } else { DataPath::Network };
     if args.json {
         return say(json!({
             "bytes": args.bytes,

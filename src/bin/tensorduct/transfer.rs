@@ -72,8 +72,10 @@ pub(crate) async fn send(args: SendArgs) -> Result<()> {
 pub(crate) async fn recv(args: RecvArgs) -> Result<()> {
     // A path that cannot be written fails now, and not once a sender has come.
     drop(Writer::create(&args.out, &Header::new(Vec::<(String, _)>::new(), &Metadata::new())?)?);
-    let endpoint =
-        Endpoint::with_config(args.node.credentials()?, args.node.config().io_threads(Handle::current().metrics().num_workers()))?;
+    let endpoint = Endpoint::with_config(
+        args.node.credentials()?,
+        args.node.config().io_threads(Handle::current().metrics().num_workers()),
+    )?;
     let mut listener = endpoint.listen_service(&args.serving.listen, SERVICE).await?;
     let mut stop = pin!(args.serving.announce(listener.local_addr())?);
     let mut pipe = tokio::select! {

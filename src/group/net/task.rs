@@ -336,8 +336,8 @@ impl Task {
         let totals = || {
             let mut totals = Traffic::default();
             for stats in self.links.values().map(Link::stats) {
-                totals.sent += stats.bytes_sent() + stats.shared_bytes_sent();
-                totals.received += stats.bytes_received() + stats.shared_bytes_received();
+                totals.sent += stats.bytes_sent();
+                totals.received += stats.bytes_received();
             }
             totals
         };

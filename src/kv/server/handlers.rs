@@ -3,12 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    column::Column,
-    config::Access,
-    pull::gather,
-    sessions,
-    snapshots::Snapshots,
-    state::State,
+    column::Column, config::Access, pull::gather, sessions, snapshots::Snapshots, state::State,
 };
 use crate::{
     Error, ErrorKind, Result, Tensor,

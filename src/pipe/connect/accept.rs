@@ -6,7 +6,10 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
-use super::{hello::{self, NO_TOKEN, Token}, same_host};
+use super::{
+    hello::{self, NO_TOKEN, Token},
+    same_host,
+};
 use crate::{
     Error, ErrorKind, Result,
     pipe::{

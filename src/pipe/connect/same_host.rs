@@ -24,7 +24,11 @@ pub(super) fn invite(context: &EndpointContext, conn: &Connection) -> Option<Inv
 
 /// A server's step, if the client has invited it and nothing stands between them. A relay on this
 /// host is there for a reason, and is not bypassed.
-pub(super) fn visit(context: &EndpointContext, conn: &Connection, theirs: &Hello) -> Option<Shared> {
+pub(super) fn visit(
+    context: &EndpointContext,
+    conn: &Connection,
+    theirs: &Hello,
+) -> Option<Shared> {
     let invitation = theirs.invitation.filter(|it| it.port == conn.remote_addr().port())?;
     local_port(context, conn)?;
     or_log(conn, same_host::visit(&invitation)).map(Shared)

@@ -44,7 +44,11 @@ impl EndpointContext {
             #[cfg(feature = "group")]
             evictions: Default::default(),
             transport: Arc::new(Transport::new(credentials, settings, runtime)?),
-            budget: Arc::new(Budget::new(config.total_memory(), config.memory_budget, config.long_path_budget)),
+            budget: Arc::new(Budget::new(
+                config.total_memory(),
+                config.memory_budget,
+                config.long_path_budget,
+            )),
             config,
             service_tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),

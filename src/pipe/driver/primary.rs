@@ -143,7 +143,7 @@ impl PrimaryDriver {
                 return Ok(());
             }
             if self.streams.deferred {
-                yielding.to_woken_task().await;
+                yielding.after_waking_a_task().await;
             } else {
                 yielding.after_turn().await;
             }

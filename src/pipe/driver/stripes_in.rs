@@ -47,7 +47,7 @@ struct Body {
 enum Order {
     /// Only the header has been read.
     Fresh,
-    InOrder,
+    Sequential,
     /// A packet is missing, and those after it do not wait for it.
     AsItComes,
 }
@@ -222,7 +222,7 @@ fn fill(
         let (read, any) = read(true)?;
         // News of a stream with nothing to read in order shows a gap.
         if read != Read::Blocked || any || body.order == Order::Fresh {
-            body.order = Order::InOrder;
+            body.order = Order::Sequential;
             return Ok(read);
         }
         body.order = Order::AsItComes;

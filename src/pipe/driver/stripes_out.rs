@@ -77,7 +77,9 @@ impl StripeSender {
         let low_water = LOW_WATER.min(window + (32 << 10));
 
         while self.write(conn) && self.backlog < low_water && self.unacknowledged < most {
-            let Some(stripe) = session.with(|state| state.take_stripe_for_network()) else { return };
+            let Some(stripe) = session.with(|state| state.take_stripe_for_network()) else {
+                return;
+            };
             if let Some(pieces) = cut(&stripe, session) {
                 let chunks = std::iter::once(stripe.header.encode()).chain(pieces).collect();
                 self.current = Some(Sending { stripe: Some(stripe), stream: None, chunks });

@@ -30,7 +30,7 @@ impl Yielding {
     }
 
     /// Lets a task that has just been woken run first.
-    pub(super) async fn to_woken_task(&mut self) {
+    pub(super) async fn after_waking_a_task(&mut self) {
         self.turns = 0;
         if self.has_threads {
             return yield_now().await;

@@ -37,7 +37,13 @@ impl Lanes {
         }
     }
 
-    pub(super) fn register(&mut self, id: u64, path: PathStats, has_stripes: bool, cx: &Context<'_>) {
+    pub(super) fn register(
+        &mut self,
+        id: u64,
+        path: PathStats,
+        has_stripes: bool,
+        cx: &Context<'_>,
+    ) {
         let lane = self.live.get_mut(&id).expect("a lane is removed only as its task ends");
         lane.path = path;
         lane.has_stripes = has_stripes;

@@ -11,7 +11,10 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{peer::Peer, state::{Request, State}};
+use super::{
+    peer::Peer,
+    state::{Request, State},
+};
 use crate::{
     Error, ErrorKind, Limits, Result,
     pipe::proto::{ConnectionState, MemoryUsage, PipeTable},
@@ -112,8 +115,8 @@ impl Session {
 
     #[cfg(feature = "kv")]
     pub(in crate::pipe) fn traffic(&self) -> super::traffic::Traffic {
-        let super::Totals { path, shared_bytes: shared, .. } = self.with(|state| state.totals());
-        super::traffic::Traffic(path.bytes_sent + path.bytes_received + shared.sent + shared.received)
+        let totals = self.with(|state| state.totals());
+        super::traffic::Traffic(totals.bytes_sent() + totals.bytes_received())
     }
 
     /// Whether pipes can still be opened.

@@ -55,6 +55,16 @@ pub(in crate::pipe) struct Totals {
     pub(in crate::pipe) shared_bytes: SharedBytes,
 }
 
+impl Totals {
+    pub(in crate::pipe) fn bytes_sent(&self) -> u64 {
+        self.path.bytes_sent + self.shared_bytes.sent
+    }
+
+    pub(in crate::pipe) fn bytes_received(&self) -> u64 {
+        self.path.bytes_received + self.shared_bytes.received
+    }
+}
+
 impl State {
     pub(super) fn new(table: PipeTable, path: PathStats) -> Self {
         Self {

@@ -78,7 +78,8 @@ impl Script {
             streams.retain_mut(|(stream, bytes)| {
                 let ended = conn.read_to(*stream, 2 << 20, bytes) == Read::Finished;
                 if ended {
-                    indices.push(StripeHeader::decode(&bytes[..StripeHeader::BYTES]).unwrap().index);
+                    indices
+                        .push(StripeHeader::decode(&bytes[..StripeHeader::BYTES]).unwrap().index);
                 }
                 !ended
             });

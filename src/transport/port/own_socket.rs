@@ -10,9 +10,9 @@ use std::{
 };
 
 use super::Purpose;
-use crate::transport::socket::Socket;
 #[cfg(target_os = "linux")]
 use crate::allowance::{Allowance, Allowed};
+use crate::transport::socket::Socket;
 
 /// Linux before 6.13 looks at every socket of a port for each batch of datagrams, so there are few.
 /// Lanes have their own count, since they are always there for speed and a crowd of clients is not.

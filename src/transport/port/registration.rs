@@ -127,7 +127,9 @@ impl Registration {
         cx: &mut Context<'_>,
         out: &mut Vec<(Datagram, Instant)>,
     ) -> bool {
-        if !self.has_own_socket() || self.socket().clone().poll_recv(cx, &mut self.read).is_pending() {
+        if !self.has_own_socket()
+            || self.socket().clone().poll_recv(cx, &mut self.read).is_pending()
+        {
             return false;
         }
         self.sort_read(out);

@@ -38,7 +38,9 @@ impl Link {
                 _ => Err(io::ErrorKind::WouldBlock.into()),
             }
         });
-        read.or_else(|error| if error.kind() == io::ErrorKind::WouldBlock { Ok(()) } else { Err(error) })
+        read.or_else(
+            |error| if error.kind() == io::ErrorKind::WouldBlock { Ok(()) } else { Err(error) },
+        )
     }
 
     /// Resolves if records may be waiting.

@@ -59,7 +59,10 @@ fn key(peer: SocketAddr) -> (IpAddr, u16) {
 
 #[cfg(target_os = "linux")]
 mod error_queue {
-    use std::{net::SocketAddr, os::fd::{AsFd, AsRawFd}};
+    use std::{
+        net::SocketAddr,
+        os::fd::{AsFd, AsRawFd},
+    };
 
     use nix::{
         errno::Errno,
@@ -82,9 +85,13 @@ mod error_queue {
         // The error comes with the packet's address and class, which the socket also asks for.
         let mut control = nix::cmsg_space!([u8; 256]);
         let flags = MsgFlags::MSG_ERRQUEUE | MsgFlags::MSG_DONTWAIT;
-        let entry =
-            recvmsg::<SockaddrStorage>(socket.as_fd().as_raw_fd(), &mut [], Some(&mut control), flags)
-                .ok()?;
+        let entry = recvmsg::<SockaddrStorage>(
+            socket.as_fd().as_raw_fd(),
+            &mut [],
+            Some(&mut control),
+            flags,
+        )
+        .ok()?;
         let error = entry.cmsgs().into_iter().flatten().find_map(|message| match message {
             ControlMessageOwned::Ipv4RecvErr(error, _) => Some(error),
             ControlMessageOwned::Ipv6RecvErr(error, _) => Some(error),

@@ -41,7 +41,8 @@ impl Socket {
         // At any other time the port is in use to every program, whatever options that sets.
         let sharing = lock(SHARING.get());
         set_socket_reuseport(&self.io, true)?;
-        let bound = SockRef::from(&sibling.io).bind(&addr.into()).and_then(|()| sibling.follow(peer));
+        let bound =
+            SockRef::from(&sibling.io).bind(&addr.into()).and_then(|()| sibling.follow(peer));
         set_socket_reuseport(&self.io, false)?;
         drop(sharing);
         bound.map(|()| sibling)

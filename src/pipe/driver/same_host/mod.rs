@@ -135,7 +135,9 @@ impl SameHostDriver {
         link.close();
         match end {
             End::Session => return,
-            End::Link(error) => tracing::debug!(peer = %session.peer, %error, "shared memory ended"),
+            End::Link(error) => {
+                tracing::debug!(peer = %session.peer, %error, "shared memory ended")
+            }
             End::Protocol(error) => session.request(Request::Disconnect(error)),
         }
         session.with(|state| state.stop_sharing_memory(writer.into_undelivered()));

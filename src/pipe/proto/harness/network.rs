@@ -52,7 +52,7 @@ impl Network {
             let usage = Arc::new(MemoryUsage::new(u64::MAX));
             let mut connection = ConnectionState::new(budget, usage.clone(), &hello);
             // The smaller stripes.
-            connection.expect_lanes();
+            connection.expect_lanes(true);
             End {
                 table: PipeTable::new(connection),
                 usage,
