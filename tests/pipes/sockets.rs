@@ -27,7 +27,7 @@ async fn each_lane_has_a_socket_and_the_port_is_still_the_servers_alone() {
     near.send(numbered(1, 8_000_000)).await.unwrap();
     expect(&mut far, &numbered(1, 8_000_000)).await;
 
-    fails(cluster.endpoint(3).listen(address).await, ErrorKind::AlreadyExists, &[]);
+    fails(cluster.endpoint(3).listen(address).await, ErrorKind::AddressInUse, &[]);
     let sharer = Socket::new(Domain::IPV4, Type::DGRAM, None).unwrap();
     rustix::net::sockopt::set_socket_reuseport(&sharer, true).unwrap();
     assert!(sharer.bind(&address.into()).is_err());

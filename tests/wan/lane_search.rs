@@ -136,16 +136,38 @@ async fn lanes_that_nobody_asked_for_keep_no_client_out() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_server_that_has_stopped_listening_takes_lanes_and_no_new_client() {
+    let cluster = Cluster::over(5, capped(5.0, 40.0, 20));
+    let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+    carry(&mut near, &mut far, 6_000_000).await;
+    assert!(near.stats().lanes() > 1);
+    fails(
+        cluster.endpoint(3).ping(near.peer().addr()).await,
+        ErrorKind::Unreachable,
+        &["no answer"],
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn lanes_that_are_tried_and_closed_on_a_lossy_link_lose_nothing() {
     for seed in 0..4 {
         let link = Link { loss: 0.03, reorder: 0.03, ..capped(10.0, 25.0, 20) };
-        let (mut near, mut far) = pipe(&Cluster::over(seed, link), Config::default()).await;
-        let mut counts = Vec::new();
-        for _ in 0..20 {
-            carry(&mut near, &mut far, 1_000_000).await;
-            carry(&mut far, &mut near, 1_000_000).await;
-            counts.push(near.stats().lanes());
-        }
-        assert!(!counts.is_sorted(), "seed {seed} closed no lane: {counts:?}");
+        let cluster = Cluster::over(seed, link);
+        let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+        let echoes = async {
+            for _ in 0..20 {
+                carry(&mut near, &mut far, 1_000_000).await;
+                carry(&mut far, &mut near, 1_000_000).await;
+            }
+        };
+        let mut sockets = Vec::new();
+        let watch = async {
+            loop {
+                sleep(ms(50)).await;
+                sockets.push(cluster.network().sockets().len());
+            }
+        };
+        tokio::select! { () = echoes => {}, () = watch => {} }
+        assert!(!sockets.is_sorted(), "seed {seed} closed no lane: {sockets:?}");
     }
 }

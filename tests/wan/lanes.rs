@@ -63,7 +63,7 @@ async fn a_lane_that_is_lost_in_mid_message_does_not_spin() {
     sleep(ms(60_000)).await;
     let reads = cluster.network().counts().clock_reads - before;
     assert!(reads < 10_000, "{reads} looks at the clock");
-    assert_eq!(near.stats().lanes(), 1);
+    assert_eq!(near.stats().lanes(), 2);
 }
 
 #[tokio::test(start_paused = true)]

@@ -49,7 +49,7 @@ impl LaneDialler {
     pub(super) async fn join(&self, purpose: Purpose, count: usize) -> Result<Connection> {
         let Self { context, session, .. } = self;
         let name = self.address.server_name();
-        let mut conn = Connection::dial(&context.transport, session.peer.addr(), name)?;
+        let mut conn = Connection::dial_lane(&context.transport, session.peer.addr(), name)?;
         let greeting = async {
             if hello::authenticate(context, &mut conn).await? != *session.peer.identity() {
                 return Err(Error::new(ErrorKind::Refused, "the lane has reached another server"));

@@ -142,8 +142,11 @@ impl ListeningPorts {
     /// Withdraws every service, and refuses later ones.
     pub(super) fn close(&self) {
         let ports = lock(&self.ports).take();
-        for port in ports.into_iter().flatten() {
-            port.withdraw(None);
+        for listening in ports.into_iter().flatten() {
+            listening.withdraw(None);
+            if let Some(port) = listening.port.upgrade() {
+                port.set_acceptor(None);
+            }
         }
     }
 
@@ -215,7 +218,7 @@ impl ListeningPort {
         if services.offered.is_empty()
             && let Some(port) = services.keep_open.take()
         {
-            port.set_acceptor(None);
+            port.accept_lanes_only();
         }
         // Dropping a sender wakes its listener, which must not happen under the lock.
         drop(services);

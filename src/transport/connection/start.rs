@@ -5,14 +5,16 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use quinn_proto::{DatagramEvent, Endpoint};
+use quinn_proto::{
+    ConnectionId, ConnectionIdGenerator, DatagramEvent, Endpoint, RandomConnectionIdGenerator,
+};
 
 use super::Connection;
 use crate::{
     Error, Result,
     transport::{
         datagram::Datagram,
-        port::{Arrival, Port},
+        port::{Arrival, LANE_ID_PREFIX, Port},
         tuning::Transport,
     },
 };
@@ -20,9 +22,32 @@ use crate::{
 impl Connection {
     /// Starts a connection to `peer`, whose certificate must be for `name`, from a port of its own.
     pub(crate) fn dial(transport: &Arc<Transport>, peer: SocketAddr, name: &str) -> Result<Self> {
+        Self::dial_with_id(transport, peer, name, None)
+    }
+
+    /// The same for a lane, which a server answers even if it takes no more clients.
+    pub(crate) fn dial_lane(
+        transport: &Arc<Transport>,
+        peer: SocketAddr,
+        name: &str,
+    ) -> Result<Self> {
+        let random = RandomConnectionIdGenerator::new(12).generate_cid();
+        let id = ConnectionId::new(&[LANE_ID_PREFIX, &random[..]].concat());
+        Self::dial_with_id(transport, peer, name, Some(id))
+    }
+
+    fn dial_with_id(
+        transport: &Arc<Transport>,
+        peer: SocketAddr,
+        name: &str,
+        first_id: Option<ConnectionId>,
+    ) -> Result<Self> {
         let registration = Port::for_dialling(transport, peer)?;
         let mut endpoint = Endpoint::new(registration.endpoint_config(), None, true, None);
-        let (config, hints) = transport.client_config(peer);
+        let (mut config, hints) = transport.client_config(peer);
+        if let Some(id) = first_id {
+            config.initial_dst_cid_provider(Arc::new(move || id));
+        }
         let started = endpoint.connect(transport.settings.network.now(), config, peer, name);
         let (handle, quic) = started.map_err(|error| {
             Error::invalid(format!("cannot connect: {error}")).with_source(error)

@@ -40,6 +40,9 @@ use crate::{Error, Result, sync::lock};
 /// With more handshakes than this under way, a client must first prove its address.
 const UNPROVEN_HANDSHAKES: usize = 64;
 
+/// What the id that a lane makes up for its first packets starts with. It proves nothing.
+pub(super) const LANE_ID_PREFIX: &[u8; 8] = b"TDC-lane";
+
 type Acceptor = Arc<dyn Fn(Arrival) + Send + Sync>;
 
 /// A socket and its connections. It closes when the last of them and of its handles is gone.
@@ -66,6 +69,8 @@ struct Screen {
     /// It holds no connection. It answers with resets, retries and refusals.
     quic: Endpoint,
     acceptor: Option<Acceptor>,
+    /// Whether only connections that say that they are lanes are answered.
+    lanes_only: bool,
 }
 
 /// A client's first packet, which has passed the screen. No cryptography is done for it yet.
@@ -102,7 +107,7 @@ impl Port {
         let (_building, built) = oneshot::channel();
         Self::new(transport, addr, doing, |keys, port| {
             let quic = Endpoint::new(Arc::new(transport.endpoint_config(keys)), None, true, None);
-            let screen = Box::new(Mutex::new(Screen { quic, acceptor: None }));
+            let screen = Box::new(Mutex::new(Screen { quic, acceptor: None, lanes_only: false }));
             let _reader = AbortOnDropHandle::new(transport.tasks.spawn(read(port.clone(), built)));
             Role::Listening { routes: Arc::default(), screen, _reader }
         })
@@ -148,8 +153,16 @@ impl Port {
         let config = acceptor.as_ref().map(|_| self.transport.screening_config());
         let mut screen = lock(screen);
         screen.quic.set_server_config(config);
+        screen.lanes_only = false;
         let _old = std::mem::replace(&mut screen.acceptor, acceptor);
         drop(screen);
+    }
+
+    /// Makes new clients hear nothing until the next acceptor is set. Lanes can still join.
+    pub(crate) fn accept_lanes_only(&self) {
+        if let Role::Listening { screen, .. } = &self.role {
+            lock(screen).lanes_only = true;
+        }
     }
 
     /// Whether it has as many connections as it may.
@@ -190,6 +203,10 @@ impl Port {
         let Datagram { from, to, ecn, bytes } = datagram;
         let mut response = Vec::new();
         let mut screen = lock(screen);
+        let is_client = long_header_id(&bytes).is_some_and(|id| !id.starts_with(LANE_ID_PREFIX));
+        if screen.lanes_only && is_client {
+            return;
+        }
         let answer = match screen.quic.handle(now, from, to, ecn, bytes, &mut response) {
             Some(DatagramEvent::Response(transmit)) => Some(transmit),
             Some(DatagramEvent::NewConnection(incoming)) if full => {

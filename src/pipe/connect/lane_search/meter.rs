@@ -4,7 +4,10 @@ use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::pipe::session::{Session, Totals};
+use crate::{
+    pipe::session::{Session, Totals},
+    wire::Layout,
+};
 
 /// A sample covers one round trip, or this if it is longer, which outlasts a busy host's stalls.
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(25);
@@ -50,6 +53,16 @@ impl Meter {
         let mut left = round_trip.mul_f64(doublings + 2.0);
         while !left.is_zero() {
             left = left.saturating_sub(self.sample().await?.1);
+        }
+        Ok(())
+    }
+
+    /// A lone connection's stripes are so large that a message may have none left for a new lane.
+    /// This waits until one has passed, and so perhaps for the next message.
+    pub(super) async fn let_a_large_stripe_pass(&self) -> Result<(), Idle> {
+        let mut left = 1_u64 << Layout::SHIFTS.end();
+        while left > 0 {
+            left = left.saturating_sub(self.sample().await?.0);
         }
         Ok(())
     }

@@ -117,6 +117,9 @@ impl Search {
 
         let each = before / had as f64;
         self.meter.let_flows_start(each).await?;
+        if had == 1 {
+            self.meter.let_a_large_stripe_pass().await?;
+        }
         let after = self.meter.steady_rate().await?;
         let helped = after - before >= LEAST_GAIN * each * started.len() as f64;
         let (peer, added) = (&self.dialler.session.peer, started.len());
