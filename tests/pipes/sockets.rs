@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 
-use socket2::{Domain, Socket, Type};
 use tensorduct::ErrorKind;
 
 use super::{common::fails, *};
@@ -15,7 +14,7 @@ fn sockets_on(port: u16) -> usize {
 }
 
 #[tokio::test]
-async fn each_lane_has_a_socket_and_the_port_is_still_the_servers_alone() {
+async fn each_lane_has_a_socket_and_no_other_server_can_take_the_port() {
     let cluster = Cluster::udp();
     let mut pair = Pair::with(&cluster, Config::default(), Config::default().lanes(4)).await;
     let address = pair.listener.local_addr();
@@ -28,9 +27,6 @@ async fn each_lane_has_a_socket_and_the_port_is_still_the_servers_alone() {
     expect(&mut far, &numbered(1, 8_000_000)).await;
 
     fails(cluster.endpoint(3).listen(address).await, ErrorKind::AddressInUse, &[]);
-    let sharer = Socket::new(Domain::IPV4, Type::DGRAM, None).unwrap();
-    rustix::net::sockopt::set_socket_reuseport(&sharer, true).unwrap();
-    assert!(sharer.bind(&address.into()).is_err());
 
     pair.server.shutdown().await;
     cluster.endpoint(3).listen(address).await.unwrap();

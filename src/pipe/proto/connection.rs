@@ -17,6 +17,9 @@ const MIN_PATH_WINDOW: u64 = 4 << 20;
 /// With lanes, stripes are 128 KiB, so that all lanes finish a message at about the same time.
 const LANE_STRIPE_SHIFT: u8 = 17;
 
+/// They are larger if a lane's window would hold more than this many, since streams are limited.
+const STRIPES_IN_A_WINDOW: u64 = 128;
+
 /// The part of a connection's state that each pipe's state machine reads and changes.
 #[derive(Debug)]
 pub(crate) struct ConnectionState {
@@ -30,8 +33,9 @@ pub(crate) struct ConnectionState {
     last_notice: CreditNotice,
     /// How many bytes a pipe must send ahead to keep the path full.
     pub(super) path_window: u64,
-    /// New messages are cut into stripes of `1 << stripe_shift` bytes.
-    pub(super) stripe_shift: u8,
+    /// Whether there are several lanes, and the congestion window of an average one.
+    has_lanes: bool,
+    lane_window: u64,
     pub(crate) effects: Effects,
 }
 
@@ -45,7 +49,8 @@ impl ConnectionState {
             peer_capabilities: theirs.capabilities,
             last_notice: CreditNotice { target: our_budget, ..CreditNotice::default() },
             path_window: MIN_PATH_WINDOW,
-            stripe_shift: *Layout::SHIFTS.end(),
+            has_lanes: false,
+            lane_window: 0,
             effects: Effects::default(),
         }
     }
@@ -55,8 +60,9 @@ impl ConnectionState {
         self.peer_capabilities & capability != 0
     }
 
-    /// `window` is the congestion window, summed over the lanes.
-    pub(crate) fn set_congestion_window(&mut self, window: u64) {
+    /// `window` is the congestion window, summed over so many `lanes`.
+    pub(crate) fn set_congestion_window(&mut self, window: u64, lanes: usize) {
+        self.lane_window = window / lanes as u64;
         // A message stays in flight for one round trip, its receipt takes another, and each
         // repair of a loss one more.
         self.path_window = window.saturating_mul(4).max(MIN_PATH_WINDOW);
@@ -65,7 +71,14 @@ impl ConnectionState {
 
     /// Cuts later messages into stripes that several lanes can share, or that suit one.
     pub(crate) fn expect_lanes(&mut self, several: bool) {
-        self.stripe_shift = if several { LANE_STRIPE_SHIFT } else { *Layout::SHIFTS.end() };
+        self.has_lanes = several;
+    }
+
+    /// A new message is cut into stripes of `1 << stripe_shift` bytes.
+    pub(super) fn stripe_shift(&self) -> u8 {
+        let largest = *Layout::SHIFTS.end();
+        let for_window = (self.lane_window / STRIPES_IN_A_WINDOW).max(1).ilog2() as u8;
+        if self.has_lanes { for_window.clamp(LANE_STRIPE_SHIFT, largest) } else { largest }
     }
 
     /// Takes in what our endpoint's budget now offers the peer.
@@ -91,5 +104,21 @@ impl ConnectionState {
         self.receiving.set_demand(demand)?;
         self.sending.set_terms(Terms { granted, target, heard });
         Ok(demand)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lanes_have_small_stripes_unless_their_windows_would_run_out_of_streams() {
+        let hello = Hello::new(crate::Limits::default(), 0, 0);
+        let mut connection = ConnectionState::new(0, Arc::default(), &hello);
+        for (window, lanes, shift) in [(1, 1, 20), (16, 2, 17), (64, 2, 18), (500, 2, 20)] {
+            connection.expect_lanes(lanes > 1);
+            connection.set_congestion_window(window << 20, lanes);
+            assert_eq!(connection.stripe_shift(), shift);
+        }
     }
 }

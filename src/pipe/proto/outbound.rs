@@ -384,7 +384,7 @@ impl Outbound {
             out.inline(&outgoing.message, &outgoing.descriptor)?;
         } else {
             let number = self.written();
-            let stripe_shift = connection.stripe_shift;
+            let stripe_shift = connection.stripe_shift();
             let stripes = Layout::count_stripes(descriptor, stripe_shift);
             out.striped(descriptor, &outgoing.descriptor, stripe_shift, ask);
             if ask {

@@ -109,7 +109,8 @@ impl State {
     pub(in crate::pipe) fn set_path(&mut self, path: PathStats, has_stripes: bool) {
         self.path = path;
         self.has_stripes = has_stripes;
-        self.table.connection.set_congestion_window(self.lanes.total(path).window);
+        let window = self.lanes.total(path).window;
+        self.table.connection.set_congestion_window(window, self.lanes.count());
         if has_stripes {
             self.table.connection.effects.wake(&mut self.lane_search);
         }

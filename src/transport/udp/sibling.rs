@@ -1,22 +1,18 @@
 //! A further socket on a bound port, which gets the datagrams of one peer.
 //!
 //! Linux gives a datagram to the socket that matches it best, and one that is connected to the
-//! sender beats one that is not. Sharing the port takes `SO_REUSEPORT` on both.
+//! sender beats one that is not. Sharing the port takes `SO_REUSEPORT` on both. So while it is
+//! shared, a program of the same user that sets that option could bind it too.
 
 use std::{
     io,
     net::{IpAddr, SocketAddr},
-    sync::Mutex,
 };
 
 use rustix::net::sockopt::set_socket_reuseport;
 use socket2::SockRef;
 
 use super::{Socket, unbound};
-use crate::{per_process::PerProcess, sync::lock};
-
-/// Held while a port's first socket allows another beside it.
-static SHARING: PerProcess<Mutex<()>> = PerProcess::new();
 
 impl Socket {
     /// A socket for what `peer` sends to this port at `local_ip`. Until it is connected, which is
@@ -38,14 +34,10 @@ impl Socket {
         // It is ready before it is bound, so that no datagram comes without its marks.
         let sibling = Self::new(socket)?;
 
-        // At any other time the port is in use to every program, whatever options that sets.
-        let sharing = lock(SHARING.get());
+        // The port's first socket was bound without this, so that a port in use was an error.
         set_socket_reuseport(&self.io, true)?;
-        let bound =
-            SockRef::from(&sibling.io).bind(&addr.into()).and_then(|()| sibling.follow(peer));
-        set_socket_reuseport(&self.io, false)?;
-        drop(sharing);
-        bound.map(|()| sibling)
+        SockRef::from(&sibling.io).bind(&addr.into())?;
+        sibling.follow(peer).map(|()| sibling)
     }
 
     /// Makes a sibling take the datagrams of `peer` from now on.
