@@ -85,7 +85,7 @@ impl Network {
         }
     }
 
-    pub(super) fn now(&self) -> Instant {
+    pub(crate) fn now(&self) -> Instant {
         match self {
             Self::System => tokio::time::Instant::now().into_std(),
             #[cfg(feature = "sim")]
@@ -94,7 +94,7 @@ impl Network {
     }
 
     /// When tokio's clock reaches what [`now`](Self::now) calls `time`.
-    pub(super) fn timer(&self, time: Instant) -> tokio::time::Instant {
+    pub(crate) fn timer(&self, time: Instant) -> tokio::time::Instant {
         match self {
             Self::System => time.into(),
             #[cfg(feature = "sim")]

@@ -21,11 +21,16 @@ use crate::{
         session::{Request, Session},
     },
     transport::{Connection, Event, Stream},
-    wire::Reason,
+    wire::{Layout, Reason},
 };
 
 /// The least silence after which a lane's stripes go again on others, long before it times out.
 const STALL: Duration = Duration::from_secs(1);
+
+/// Messages are taken in order, so a stripe that is slow to arrive holds up all later ones. A lane that
+/// may need several round trips for one, and whose window is this many times smaller than the primary
+/// connection's, therefore sends only copies. They let its window grow.
+const FAR_SLOWER: u64 = 8;
 
 struct LaneDriver {
     session: Arc<Session>,
@@ -109,9 +114,9 @@ impl LaneDriver {
         let path = conn.stats();
         let has_stripes = !(self.stripes_out.is_idle() && self.stripes_in.is_idle());
         // Registered before anything is looked at, so that no news of the session is missed.
-        let session_ended = self.session.with(|state| {
+        let (session_ended, primary_window) = self.session.with(|state| {
             state.register_lane(self.id, path, has_stripes, cx);
-            state.table.is_disconnected()
+            (state.table.is_disconnected(), state.primary_window())
         });
         if session_ended {
             return Poll::Ready(Ok(false));
@@ -127,6 +132,9 @@ impl LaneDriver {
         self.update_phase(conn);
         if self.phase == Phase::Sending {
             self.stripes_out.feed(conn, &self.session);
+            if path.window < (primary_window / FAR_SLOWER).min(1 << Layout::SHIFTS.end()) {
+                self.stripes_out.hand_back(&self.session);
+            }
         }
         if conn.transmit(cx) { Poll::Ready(Ok(true)) } else { Poll::Pending }
     }

@@ -59,6 +59,9 @@ impl StripeSender {
         let open = self.open.values_mut().map(|(stripe, _)| stripe);
         let current = self.current.as_mut().map(|sending| &mut sending.stripe);
         let mut stripes: Vec<_> = open.chain(current).filter_map(Option::take).collect();
+        if stripes.is_empty() {
+            return;
+        }
         stripes.sort_by_key(|stripe| (stripe.header.message, stripe.header.index));
         session.with(|state| state.table.return_stripes(stripes));
     }

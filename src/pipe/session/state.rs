@@ -116,6 +116,10 @@ impl State {
         }
     }
 
+    pub(in crate::pipe) fn primary_window(&self) -> u64 {
+        self.path.window
+    }
+
     pub(in crate::pipe) fn totals(&self) -> Totals {
         Totals {
             path: self.lanes.total(self.path),

@@ -1,11 +1,16 @@
 //! Measures what a session carries while it has stripes under way.
 
-use std::{future::poll_fn, sync::Arc, time::Duration};
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Sleep, sleep_until, timeout_at};
 
 use crate::{
     pipe::session::{Session, Totals},
+    transport::Network,
     wire::Layout,
 };
 
@@ -29,11 +34,17 @@ pub(super) struct Idle;
 
 pub(super) struct Meter {
     session: Arc<Session>,
+    /// Round trips are measured on its clock.
+    network: Network,
 }
 
 impl Meter {
-    pub(super) fn new(session: Arc<Session>) -> Self {
-        Self { session }
+    pub(super) fn new(session: Arc<Session>, network: Network) -> Self {
+        Self { session, network }
+    }
+
+    pub(super) fn now(&self) -> Instant {
+        self.network.now()
     }
 
     pub(super) async fn wait_for_stripes(&self) -> Totals {
@@ -42,7 +53,7 @@ impl Meter {
 
     /// Waits for `time`, and then for stripes.
     pub(super) async fn pause(&self, time: Duration) -> Result<(), Idle> {
-        sleep(time).await;
+        self.sleep(time).await;
         self.busy().await.map(drop)
     }
 
@@ -93,16 +104,21 @@ impl Meter {
     async fn sample(&self) -> Result<(u64, Duration), Idle> {
         let arrived = |Totals { path, .. }| path.bytes_acknowledged + path.bytes_received;
         loop {
-            let (first, began) = (self.busy().await?, Instant::now());
-            sleep(first.path.min_rtt.max(SHORTEST_SAMPLE)).await;
+            let (first, began) = (self.busy().await?, self.now());
+            self.sleep(first.path.min_rtt.max(SHORTEST_SAMPLE)).await;
             let last = self.session.with(|state| state.totals());
             if last.has_stripes {
-                return Ok((arrived(last).saturating_sub(arrived(first)), began.elapsed()));
+                return Ok((arrived(last).saturating_sub(arrived(first)), self.now() - began));
             }
         }
     }
 
     async fn busy(&self) -> Result<Totals, Idle> {
-        timeout(IDLE, self.wait_for_stripes()).await.map_err(|_| Idle)
+        let deadline = self.network.timer(self.now() + IDLE);
+        timeout_at(deadline, self.wait_for_stripes()).await.map_err(|_| Idle)
+    }
+
+    fn sleep(&self, time: Duration) -> Sleep {
+        sleep_until(self.network.timer(self.now() + time))
     }
 }

@@ -15,7 +15,6 @@ use std::{convert::Infallible, time::Duration};
 
 use futures::future::join_all;
 use meter::{Idle, Meter};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{hello, lanes::LaneDialler};
@@ -32,8 +31,7 @@ use crate::{
 /// full link it adds 0.6; a longer queue gives away a link with more.
 const LEAST_GAIN: f64 = 2.0 / 3.0;
 
-/// A handshake that takes this much longer than the shortest round trip, or an eighth of that if it
-/// is more, has met a queue. A busy runtime, or another route to the same host, adds less.
+/// A busy runtime delays a handshake by less than this.
 const QUEUE: Duration = Duration::from_millis(3);
 
 /// The first and the longest pause after one more lane has not helped.
@@ -64,7 +62,7 @@ struct Newcomer {
 /// Runs until the session starts to close. The lanes that it has then stay until it has ended.
 pub(super) async fn run(dialler: LaneDialler) {
     let session = dialler.session.clone();
-    let meter = Meter::new(session.clone());
+    let meter = Meter::new(session.clone(), dialler.context.config.network.clone());
     let mut search = Search { dialler, meter, lanes: Vec::new(), step: 1 };
     let searching = async {
         loop {
@@ -89,7 +87,7 @@ impl Search {
                 doubling = false;
                 self.step /= 2;
             } else {
-                self.give_way_until(Instant::now() + retry.next_pause()).await?;
+                self.give_way_for(retry.next_pause()).await?;
                 doubling = true;
             }
         }
@@ -130,10 +128,11 @@ impl Search {
         Ok(helped)
     }
 
-    /// Closes lanes for as long as they share a queue with others, until `end`.
-    async fn give_way_until(&mut self, end: Instant) -> Result<(), Idle> {
+    /// Closes lanes for as long as they share a queue with others, and returns after `time` or more.
+    async fn give_way_for(&mut self, time: Duration) -> Result<(), Idle> {
+        let end = self.meter.now() + time;
         let mut sightings = 0;
-        while sightings > 0 || Instant::now() < end {
+        while sightings > 0 || self.meter.now() < end {
             self.meter.pause(if sightings > 0 { LOOK_AGAIN } else { LOOK }).await?;
             let count = self.count();
             let scout = if count > 1 { self.join(count).await } else { None };
@@ -173,8 +172,8 @@ impl Search {
     }
 
     fn met_queue(&self, newcomer: &Newcomer) -> bool {
-        let shortest = self.dialler.session.with(|state| state.totals()).path.min_rtt;
-        newcomer.conn.stats().min_rtt > shortest + QUEUE.max(shortest / 8)
+        let path = self.dialler.session.with(|state| state.totals()).path;
+        is_queue(newcomer.conn.stats().min_rtt, path.min_rtt, path.rtt)
     }
 
     /// Lets the lane carry stripes, and returns what closes it.
@@ -205,5 +204,28 @@ impl Search {
             closing.await;
             drop(allowed);
         });
+    }
+}
+
+/// Whether a new lane's `handshake` has met a queue, given the primary connection's `shortest` round
+/// trip and its `present` one.
+fn is_queue(handshake: Duration, shortest: Duration, present: Duration) -> bool {
+    let (delay, own_delay) = (handshake.saturating_sub(shortest), present.saturating_sub(shortest));
+    // Another route to the same host may be an eighth longer. A delay that both have is no route's.
+    delay > QUEUE && (delay > shortest / 8 || (own_delay > QUEUE && delay > own_delay / 2))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queue_is_told_from_a_cap_and_from_a_longer_route() {
+        let judge = |times: [u64; 3]| {
+            let [handshake, shortest, present] = times.map(Duration::from_millis);
+            is_queue(handshake, shortest, present)
+        };
+        assert!(judge([105, 100, 105]) && judge([120, 100, 100]));
+        assert!(!judge([101, 100, 130]) && !judge([105, 100, 130]) && !judge([105, 100, 100]));
     }
 }
