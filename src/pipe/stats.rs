@@ -15,7 +15,7 @@ pub struct Stats {
     totals: Totals,
 }
 
-/// The way that the tensors of large messages go. Those of 64 KiB or less always take the network.
+/// The way that the tensors of large messages go. As a rule, those of 64 KiB or less take the network.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DataPath {

@@ -111,6 +111,21 @@ async fn idle_lanes_close_and_come_back_with_the_next_transfer() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_search_rests_between_transfers() {
+    for bytes in (1..8).map(|step| 1_500_000 + step * 500_000) {
+        let cluster = Cluster::over(6, capped(5.0, 400.0, 20));
+        let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+        carry(&mut far, &mut near, bytes).await;
+        sleep(ms(150)).await;
+        let lanes = near.stats().lanes();
+        for _ in 0..50 {
+            sleep(ms(100)).await;
+            assert_eq!(near.stats().lanes(), lanes, "after {bytes} bytes");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_fixed_number_or_a_range_of_ports_stops_the_search() {
     for (config, lanes) in [
         (Config::default().lanes(1), 1),

@@ -107,3 +107,19 @@ async fn messages_keep_their_order_across_lanes_on_threads() {
     assert!(far.recv().await.unwrap().is_none());
     sending.await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_crowd_of_lanes_proves_its_address_to_a_server_that_has_stopped_listening() {
+    let cluster = Cluster::over(5, Link::new(1000.0, ms(20)));
+    let mut listener = cluster.endpoint(1).listen(cluster.any_port(1)).await.unwrap();
+    let address = listener.local_addr();
+    let connect = async |host| {
+        let client = cluster.endpoint_with(host, Config::default().lanes(64));
+        client.connect(address).await.unwrap()
+    };
+    let (first, second) = tokio::join!(connect(2), connect(3));
+    let _accepted = (listener.accept().await.unwrap(), listener.accept().await.unwrap());
+    drop(listener);
+    sleep(ms(500)).await;
+    assert_eq!((first.stats().lanes(), second.stats().lanes()), (64, 64));
+}

@@ -21,9 +21,9 @@ class Stats:
     congestion_window: int
     mtu: int
     lanes: int
-    data_path: Literal["network", "shared memory"]
-    shared_bytes_sent: int
-    shared_bytes_received: int
+    data_path: Literal["network", "shared memory"] = "network"
+    shared_bytes_sent: int = 0
+    shared_bytes_received: int = 0
 
 
 @dataclass(frozen=True)

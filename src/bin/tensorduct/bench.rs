@@ -142,7 +142,7 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
     let p50 = steady[(steady.len() - 1) / 2].midpoint(steady[steady.len() / 2]);
     let p99 = steady[(steady.len() * 99).div_ceil(100) - 1];
     let rate = |seconds: f64| 2.0 * args.bytes as f64 / seconds / 1e6;
-    // Small tensors take the network in any case.
+    // Small tensors take the network even where memory is shared.
     let path =
         if stats.shared_bytes_sent() > 0 { DataPath::SharedMemory } else { DataPath::Network };
     if args.json {
@@ -159,10 +159,10 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
     }
     let how = match (path, stats.lanes()) {
         (DataPath::SharedMemory, _) => "through shared memory".to_owned(),
-        (_, 1) => "encrypted".to_owned(),
-        (_, lanes) => format!("on {lanes} lanes, encrypted"),
+        (_, 1) => "encrypted, on 1 lane".to_owned(),
+        (_, lanes) => format!("encrypted, on {lanes} lanes"),
     };
-    say(format!("{count} echoes of {} bytes, {how} and verified", args.bytes))?;
+    say(format!("{count} verified echoes of {} bytes, {how}", args.bytes))?;
     say(format!("round trip: {:.3} ms median, {:.3} ms p99", p50 * 1e3, p99 * 1e3))?;
     say(format!("throughput: {:.1} MB/s ({:.1} MB/s in the first round)", rate(p50), rate(first)))
 }

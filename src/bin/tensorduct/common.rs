@@ -41,7 +41,7 @@ pub(crate) struct Node {
     /// The size to ask for the socket's buffers [default: 4194304]
     #[arg(long, value_name = "BYTES")]
     pub(crate) socket_buffer: Option<u64>,
-    /// How many connections to make to each server [default: as many as help]
+    /// How many connections a client makes to each server, 1 to 64 [default: as many as help]
     #[arg(long, value_name = "N")]
     lanes: Option<usize>,
     /// Send under Cubic, instead of the default congestion control

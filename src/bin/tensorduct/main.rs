@@ -37,7 +37,7 @@ struct Cli {
     /// Log connections and their errors to standard error
     #[arg(long, short, global = true)]
     verbose: bool,
-    /// How many threads move data [default: one for every two cores, up to 8]
+    /// How many threads move data, 1 to 1024 [default: one for every two cores, up to 8]
     #[arg(long, value_name = "N", global = true, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
 }

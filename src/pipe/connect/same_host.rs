@@ -41,7 +41,13 @@ impl Invited {
 
     /// A client's last step, given the server's hello.
     pub(super) fn answer(self, conn: &Connection, theirs: &Hello) -> Option<Shared> {
-        or_log(conn, theirs.has(Hello::SAME_HOST).then(|| self.0.answer())?).map(Shared)
+        let declined = "the server has it turned off, or says why not in its own log";
+        let answered = if theirs.has(Hello::SAME_HOST) {
+            self.0.answer()
+        } else {
+            Err(io::Error::other(declined))
+        };
+        or_log(conn, answered).map(Shared)
     }
 }
 

@@ -112,16 +112,20 @@ impl LaneDriver {
     fn turn(&mut self, conn: &mut Connection, cx: &mut Context<'_>) -> Poll<Result<bool>> {
         conn.receive(cx);
         let path = conn.stats();
-        let has_stripes = !(self.stripes_out.is_idle() && self.stripes_in.is_idle());
+        let had_stripes = self.has_stripes();
         // Registered before anything is looked at, so that no news of the session is missed.
         let (session_ended, primary_window) = self.session.with(|state| {
-            state.register_lane(self.id, path, has_stripes, cx);
+            state.register_lane(self.id, path, had_stripes, cx);
             (state.table.is_disconnected(), state.primary_window())
         });
         if session_ended {
             return Poll::Ready(Ok(false));
         }
         self.read(conn)?;
+        // The next turn may be seconds away.
+        if had_stripes && !self.has_stripes() {
+            self.session.with(|state| state.register_lane(self.id, path, false, cx));
+        }
         if self.phase == Phase::Lost {
             return if self.stripes_in.has_waiting() {
                 Poll::Pending
@@ -137,6 +141,10 @@ impl LaneDriver {
             }
         }
         if conn.transmit(cx) { Poll::Ready(Ok(true)) } else { Poll::Pending }
+    }
+
+    fn has_stripes(&self) -> bool {
+        !(self.stripes_out.is_idle() && self.stripes_in.is_idle())
     }
 
     fn read(&mut self, conn: &mut Connection) -> Result<()> {

@@ -21,10 +21,10 @@ use std::{
 
 use inbox::Inbox;
 pub(super) use inbox::Remainder;
-use quinn_proto::{DatagramEvent, Endpoint};
+use quinn_proto::{ConnectionId, ConnectionIdGenerator, DatagramEvent, Endpoint};
 pub(super) use registration::Registration;
 pub(crate) use routes::Purpose;
-use routes::{Routes, long_header_id, short_header_id};
+use routes::{IssuedId, Routes, long_header_id, short_header_id};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -203,8 +203,7 @@ impl Port {
         let Datagram { from, to, ecn, bytes } = datagram;
         let mut response = Vec::new();
         let mut screen = lock(screen);
-        let is_client = long_header_id(&bytes).is_some_and(|id| !id.starts_with(LANE_ID_PREFIX));
-        if screen.lanes_only && is_client {
+        if screen.lanes_only && long_header_id(&bytes).is_some_and(|id| !self.may_be_lane(id)) {
             return;
         }
         let answer = match screen.quic.handle(now, from, to, ecn, bytes, &mut response) {
@@ -233,6 +232,12 @@ impl Port {
         if let Some(transmit) = answer {
             self.socket.send(&transmit, &response);
         }
+    }
+
+    /// A lane that was asked to prove its address comes back with an id that this port made.
+    fn may_be_lane(&self, id: &[u8]) -> bool {
+        let is_ours = |id| self.keys.id_generator().validate(&ConnectionId::new(id)).is_ok();
+        id.starts_with(LANE_ID_PREFIX) || (id.len() == size_of::<IssuedId>() && is_ours(id))
     }
 
     fn register(

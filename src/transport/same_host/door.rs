@@ -105,7 +105,8 @@ pub(crate) fn visit(invitation: &Invitation) -> io::Result<(Link, Slots)> {
 }
 
 fn allow() -> io::Result<Allowed> {
-    LINKS.take().ok_or_else(|| io::Error::other("this process shares memory with enough peers"))
+    let full = "this process has as many such peers as it may: 128, or a sixteenth of `ulimit -n`";
+    LINKS.take().ok_or_else(|| io::Error::other(full))
 }
 
 fn unix_socket() -> io::Result<OwnedFd> {

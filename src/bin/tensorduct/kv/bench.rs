@@ -61,7 +61,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         );
     }
     say(format!(
-        "batches of {batch} from a table of {rows} x {dim} f32, one at a time, encrypted"
+        "batches of {batch} from a table of {rows} x {dim} f32, one at a time, encrypted over loopback"
     ))?;
     say(format!("pull: {pull:.0} rows/s\npush: {push:.0} rows/s, each until it is applied"))
 }

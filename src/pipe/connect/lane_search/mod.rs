@@ -101,6 +101,7 @@ impl Search {
         let joins = (had..wanted).map(|_| async {
             let newcomer = self.join(wanted).await?;
             if self.met_queue(&newcomer) {
+                tracing::debug!(peer = %self.dialler.session.peer, "a new lane met a queue");
                 self.dismiss(newcomer);
                 return None;
             }
@@ -119,9 +120,10 @@ impl Search {
             self.meter.let_a_large_stripe_pass().await?;
         }
         let after = self.meter.steady_rate().await?;
-        let helped = after - before >= LEAST_GAIN * each * started.len() as f64;
+        let helped = before > 0.0 && after - before >= LEAST_GAIN * each * started.len() as f64;
         let (peer, added) = (&self.dialler.session.peer, started.len());
-        tracing::debug!(%peer, had, added, before, after, helped, "tried more lanes");
+        let [mbit_before, mbit_after] = [before, after].map(|rate| (rate * 8e-6).round());
+        tracing::debug!(%peer, had, added, mbit_before, mbit_after, helped, "tried more lanes");
         if !helped {
             started.iter().for_each(CancellationToken::cancel);
         }

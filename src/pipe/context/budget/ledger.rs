@@ -176,12 +176,10 @@ impl Ledger {
             self.loans.values().map(target).fold(0, u64::saturating_add)
         };
         let room = self.most_of(self.lendable());
-        if sum_with(self.most_on_long_path) <= room {
-            return self.most_on_long_path;
-        }
-        let mut cap = self.most;
+        let mut cap = self.most_on_long_path;
         while cap > even && sum_with(cap) > room {
-            cap /= 2;
+            // Above the usual most, the steps are small: a long path needs all that is to spare.
+            cap = if cap > self.most { self.most.max(cap / 8 * 7) } else { cap / 2 };
         }
         cap
     }
@@ -279,14 +277,18 @@ mod tests {
 
     #[test]
     fn a_long_path_gets_more_only_while_the_others_have_what_they_want() {
-        let mut ledger = Ledger::new(1024 * MIB, 256 * MIB, 512 * MIB);
-        let (long, other) = (join(&mut ledger), join(&mut ledger));
-        want(&mut ledger, long, 512 * MIB);
+        let mut ledger = Ledger::new(1024 * MIB, 256 * MIB, 640 * MIB);
+        let long = join(&mut ledger);
+        want(&mut ledger, long, 640 * MIB);
+        assert_eq!(ledger.loans[&long].held, 640 * MIB);
+
+        let other = join(&mut ledger);
         return_surplus(&mut ledger);
-        assert_eq!(ledger.loans[&long].held, 512 * MIB);
+        assert_eq!([long, other].map(|id| ledger.loans[&id].held), [490 * MIB, 128 * MIB]);
+
         want(&mut ledger, other, 256 * MIB);
         return_surplus(&mut ledger);
-        assert_eq!([long, other].map(|id| ledger.loans[&id].held), [256 * MIB; 2]);
+        assert_eq!([long, other].map(|id| ledger.loans[&id].held / MIB), [375, 256]);
     }
 
     #[test]
