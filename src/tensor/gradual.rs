@@ -1,38 +1,9 @@
 //! A tensor that can be sent while its rows are still being written.
 
-use std::{
-    convert::Infallible,
-    ops::Range,
-    panic::AssertUnwindSafe,
-    sync::{Arc, LazyLock, Mutex, OnceLock},
-};
+use std::{ops::Range, sync::Arc};
 
-use bytes::Bytes;
-use tokio::sync::oneshot;
-
-use super::{LentBytes, Loan, Tensor, TensorMut, TensorSpec, storage::Storage};
-use crate::{Result, sync::lock};
-
-/// Written by the first thread that needs it. Any other waits for that one.
-type Piece = LazyLock<Bytes, Box<dyn FnOnce() -> Bytes + Send>>;
-
-/// Dropped with the last share of the tensor's memory, which those who track it then hear of.
-type Signals = Arc<Mutex<Vec<oneshot::Sender<Infallible>>>>;
-
-struct Written {
-    memory: LentBytes,
-    _signals: Signals,
-}
-
-pub(super) struct Gradual {
-    /// A piece whose writing panicked stays poisoned, so none is ever seen half written.
-    pieces: AssertUnwindSafe<Vec<Piece>>,
-    piece_bytes: usize,
-    len: usize,
-    /// An aligned copy of all pieces, if anyone asks for the bytes as one slice.
-    whole: OnceLock<Vec<u64>>,
-    signals: Signals,
-}
+use super::{Loan, Tensor, TensorMut, TensorSpec, pieces::Pieces, storage::Storage};
+use crate::Result;
 
 impl Tensor {
     /// A tensor whose rows `write` fills, `rows_in_piece` at a time, when they are first needed.
@@ -46,71 +17,30 @@ impl Tensor {
     ) -> Result<(Self, impl FnOnce() + Send + use<W>)> {
         let (count, width, write) = (spec.shape()[0], spec.row_bytes(), Arc::new(write));
         let (_, mut rest) = Loan::new(TensorMut::to_overwrite(spec.clone())?);
-        let signals = Signals::default();
-        let piece = |first: usize| {
+        let writers = (0..count).step_by(rows_in_piece).map(|first| {
             let rows = first..count.min(first + rows_in_piece);
             let (mut memory, write) = (rest.split_to(rows.len() * width), write.clone());
-            let _signals = signals.clone();
-            Piece::new(Box::new(move || {
+            move || {
                 write(rows, memory.bytes_mut());
-                Bytes::from_owner(Written { memory, _signals })
-            }))
-        };
-        let gradual = Arc::new(Gradual {
-            pieces: AssertUnwindSafe((0..count).step_by(rows_in_piece).map(piece).collect()),
-            piece_bytes: rows_in_piece * width,
-            len: spec.byte_len(),
-            whole: OnceLock::new(),
-            signals,
+                memory
+            }
         });
-        let (wanted, pieces) = (Arc::downgrade(&gradual), gradual.pieces.len());
+        let pieces = Arc::new(Pieces::new(spec.byte_len(), rows_in_piece * width, writers));
+        let wanted = Arc::downgrade(&pieces);
         let write_all = move || {
-            for index in 0..pieces {
-                let Some(gradual) = wanted.upgrade() else { return };
-                LazyLock::force(&gradual.pieces[index]);
+            let mut index = 0;
+            while wanted.upgrade().is_some_and(|pieces| pieces.write(index)) {
+                index += 1;
             }
         };
-        Ok((Self::from_parts(spec, Storage::Gradual(gradual)), write_all))
-    }
-}
-
-impl AsRef<[u8]> for Written {
-    fn as_ref(&self) -> &[u8] {
-        self.memory.as_ref()
-    }
-}
-
-impl Gradual {
-    pub(super) fn drop_with_memory(&self, signal: oneshot::Sender<Infallible>) {
-        lock(&self.signals).push(signal);
-    }
-
-    /// Appends the bytes in `range`, without copying them.
-    pub(super) fn share(&self, mut range: Range<usize>, out: &mut Vec<Bytes>) {
-        while !range.is_empty() {
-            let piece = &self.pieces[range.start / self.piece_bytes];
-            let start = range.start % self.piece_bytes;
-            let len = range.len().min(piece.len() - start);
-            out.push(piece.slice(start..start + len));
-            range.start += len;
-        }
-    }
-
-    pub(super) fn bytes(&self) -> &[u8] {
-        let words = self.whole.get_or_init(|| {
-            let mut words = vec![0; self.len.div_ceil(size_of::<u64>())];
-            let places = bytemuck::cast_slice_mut(&mut words).chunks_mut(self.piece_bytes);
-            for (place, piece) in places.zip(&*self.pieces) {
-                place[..piece.len()].copy_from_slice(piece);
-            }
-            words
-        });
-        &bytemuck::cast_slice(words)[..self.len]
+        Ok((Self::from_parts(spec, Storage::Pieces(pieces)), write_all))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Mutex;
+
     use futures::FutureExt;
 
     use super::*;

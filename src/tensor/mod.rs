@@ -17,6 +17,8 @@ mod gradual;
 mod loan;
 mod maps;
 mod mutable;
+#[cfg(feature = "kv")]
+mod pieces;
 mod released;
 mod reservation;
 #[cfg(feature = "shm")]

@@ -32,8 +32,8 @@ impl Released {
     pub(super) fn track(storage: Storage) -> (Storage, Self) {
         let (signal, released) = oneshot::channel();
         #[cfg(feature = "kv")]
-        if let Storage::Gradual(gradual) = &storage {
-            gradual.drop_with_memory(signal);
+        if let Storage::Pieces(pieces) = &storage {
+            pieces.drop_with_memory(signal);
             return (storage, Self(Some(released)));
         }
         let bytes = Bytes::from_owner(Tracked { storage, _signal: signal });

@@ -13,7 +13,7 @@ pub(super) enum Storage {
     Own(Part),
     Foreign(Bytes),
     #[cfg(feature = "kv")]
-    Gradual(Arc<super::gradual::Gradual>),
+    Pieces(Arc<super::pieces::Pieces>),
 }
 
 #[derive(Clone)]
@@ -43,7 +43,7 @@ impl Storage {
             Self::Own(part) => part.as_ref(),
             Self::Foreign(bytes) => bytes,
             #[cfg(feature = "kv")]
-            Self::Gradual(gradual) => gradual.bytes(),
+            Self::Pieces(pieces) => pieces.bytes(),
         }
     }
 
@@ -52,7 +52,7 @@ impl Storage {
             Self::Own(part) => Bytes::from_owner(part.clone()),
             Self::Foreign(bytes) => bytes.clone(),
             #[cfg(feature = "kv")]
-            Self::Gradual(_) => Bytes::from_owner(self.clone()),
+            Self::Pieces(_) => Bytes::from_owner(self.clone()),
         }
     }
 
@@ -60,7 +60,7 @@ impl Storage {
     pub(super) fn share(&self, range: Range<usize>, out: &mut Vec<Bytes>) {
         match self {
             #[cfg(feature = "kv")]
-            Self::Gradual(gradual) => gradual.share(range, out),
+            Self::Pieces(pieces) => pieces.share(range, out),
             _ => out.push(self.to_bytes().slice(range)),
         }
     }
@@ -74,7 +74,7 @@ impl Storage {
             }
             Self::Foreign(bytes) => Self::Foreign(bytes.slice(range)),
             #[cfg(feature = "kv")]
-            Self::Gradual(_) => Self::Foreign(self.to_bytes().slice(range)),
+            Self::Pieces(_) => Self::Foreign(self.to_bytes().slice(range)),
         }
     }
 
@@ -90,7 +90,7 @@ impl Storage {
                 Ok((Buffer::Bytes(bytes.try_into_mut().map_err(Self::Foreign)?), range))
             }
             #[cfg(feature = "kv")]
-            Self::Gradual(_) => Err(self),
+            Self::Pieces(_) => Err(self),
         }
     }
 }

@@ -1,16 +1,22 @@
-//! Which library encrypts QUIC's packets.
+//! Which ciphers are offered, and which library encrypts QUIC's packets.
 //!
 //! aws-lc does all of TLS. Its AES-GCM uses the vector AES instructions only together with AVX-512,
 //! so on a CPU that has them without it, such as AMD's Zen 3 or Intel's recent desktop ones, ring's
 //! is half again as fast. The cipher is the same, so the two ends need not choose alike.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use ring::aead;
 use rustls::{
     CipherSuiteCommon, Error, SupportedCipherSuite, Tls13CipherSuite,
     crypto::{
-        aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256,
+        CryptoProvider,
+        aws_lc_rs::{
+            self as backend,
+            cipher_suite::{
+                TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256,
+            },
+        },
         cipher::{AeadKey, Iv, Nonce},
     },
     quic::{Algorithm, HeaderProtectionKey, PacketKey, Tag},
@@ -31,8 +37,16 @@ static WITH_RING: LazyLock<Tls13CipherSuite> = LazyLock::new(|| {
     }
 });
 
+/// Named explicitly, because the process-wide default panics in a program that links two.
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    // AES-128 has the fewest rounds, and the cipher runs over every byte of every tensor.
+    let cipher_suites =
+        vec![aes_128_gcm(), TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
+    Arc::new(CryptoProvider { cipher_suites, ..backend::default_provider() })
+}
+
 /// TLS_AES_128_GCM_SHA256, from the library that is faster on this CPU.
-pub(super) fn aes_128_gcm() -> SupportedCipherSuite {
+fn aes_128_gcm() -> SupportedCipherSuite {
     SupportedCipherSuite::Tls13(if ring_is_faster() { &WITH_RING } else { aws_lc_suite() })
 }
 

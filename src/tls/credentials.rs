@@ -5,7 +5,6 @@ use std::{fmt, path::Path, sync::Arc};
 use rustls::{
     ClientConfig, ServerConfig,
     client::Resumption,
-    crypto::{CryptoProvider, aws_lc_rs as backend},
     pki_types::CertificateDer,
     server::NoServerSessionStorage,
     sign::{CertifiedKey, SingleCertAndKey},
@@ -13,7 +12,7 @@ use rustls::{
 };
 use zeroize::Zeroizing;
 
-use super::{ClusterKey, Identity, cipher, derive, explain, file, pem, verify::Trust};
+use super::{ClusterKey, Identity, cipher::provider, derive, explain, file, pem, verify::Trust};
 use crate::{Error, ErrorKind, Result};
 
 const ALPN: &[u8] = b"tensorduct";
@@ -237,15 +236,6 @@ impl fmt::Debug for Credentials {
         }
         out.finish_non_exhaustive()
     }
-}
-
-/// Named explicitly, because the process-wide default panics in a program that links two.
-pub(super) fn provider() -> Arc<CryptoProvider> {
-    use backend::cipher_suite::*;
-    // AES-128 has the fewest rounds, and the cipher runs over every byte of every tensor.
-    let cipher_suites =
-        vec![cipher::aes_128_gcm(), TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
-    Arc::new(CryptoProvider { cipher_suites, ..backend::default_provider() })
 }
 
 fn unusable(error: rustls::Error) -> Error {

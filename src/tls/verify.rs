@@ -18,7 +18,7 @@ use rustls::{
 };
 use webpki::EndEntityCert;
 
-use super::{ClusterKey, credentials::provider, derive};
+use super::{ClusterKey, cipher::provider, derive};
 
 /// All of them, even under a cluster key: a peer with another kind of key then gets as far as
 /// showing its certificate, and both ends can say what is wrong.

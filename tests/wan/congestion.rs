@@ -35,7 +35,8 @@ async fn it_keeps_its_estimate_across_a_silence() {
 #[tokio::test(start_paused = true)]
 async fn the_last_repairs_of_a_message_seldom_need_repair() {
     let cluster = Cluster::over(7, Link { loss: 0.025, ..Link::new(200.0, ms(100)) });
-    let (mut near, mut far) = pipe(&cluster, Config::default()).await;
+    // A lane that is being tried slows the message that it helps to carry.
+    let (mut near, mut far) = pipe(&cluster, Config::default().lanes(1)).await;
     carry(&mut near, &mut far, 20_000_000).await;
     let mut times = Vec::new();
     for _ in 0..15 {
