@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::time::{Sleep, sleep_until, timeout_at};
+use tokio::{
+    runtime::Handle,
+    time::{Sleep, sleep_until, timeout_at},
+};
 
 use crate::{
     pipe::session::{Session, Totals},
@@ -25,6 +28,12 @@ const STEADY: f64 = 1.1;
 
 /// About what a new flow sends in its first round trip. That doubles in each one after it.
 const FIRST_WINDOW: f64 = 45_000.0;
+
+/// A session that carries this many bytes a second takes a good part of a core for it.
+const FAST: f64 = 250e6;
+
+/// Threads that work this much of their time have too little left for another lane.
+const FULL: f64 = 0.75;
 
 /// How long a session goes without a stripe before it counts as idle.
 const IDLE: Duration = Duration::from_secs(60);
@@ -90,6 +99,23 @@ impl Meter {
         }
     }
 
+    /// Whether a session that carries `rate` keeps every thread of this runtime busy.
+    pub(super) async fn fills_the_threads(&self, rate: f64) -> Result<bool, Idle> {
+        // A simulated network has no cores, and its runs must repeat.
+        if rate < FAST || !matches!(self.network, Network::System) {
+            return Ok(false);
+        }
+        for _ in 0..SAMPLES {
+            self.busy().await?;
+            let (before, began) = (work_of_a_thread(), Instant::now());
+            self.sleep(SHORTEST_SAMPLE).await;
+            if (work_of_a_thread() - before).div_duration_f64(began.elapsed()) > FULL {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// The highest of some samples, which a gap between messages does not lower.
     async fn reading(&self) -> Result<f64, Idle> {
         let mut highest = 0.0;
@@ -120,5 +146,36 @@ impl Meter {
 
     fn sleep(&self, time: Duration) -> Sleep {
         sleep_until(self.network.timer(self.now() + time))
+    }
+}
+
+/// How long a thread of this runtime has worked, on average. tokio counts that only on some systems.
+fn work_of_a_thread() -> Duration {
+    #[cfg(target_has_atomic = "64")]
+    {
+        let metrics = Handle::current().metrics();
+        let threads = metrics.num_workers();
+        let work = (0..threads).map(|thread| metrics.worker_total_busy_duration(thread));
+        work.sum::<Duration>() / threads as u32
+    }
+    #[cfg(not(target_has_atomic = "64"))]
+    Duration::ZERO
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_work_of_a_task_that_only_yields_is_counted() {
+        let before = work_of_a_thread();
+        let work = async {
+            for _ in 0..5 {
+                std::thread::sleep(Duration::from_millis(2));
+                tokio::task::yield_now().await;
+            }
+        };
+        tokio::spawn(work).await.unwrap();
+        assert!(work_of_a_thread() - before >= Duration::from_millis(8));
     }
 }

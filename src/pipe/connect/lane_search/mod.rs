@@ -96,6 +96,10 @@ impl Search {
     /// Adds a step of lanes, and keeps them if they help. Returns whether they did.
     async fn try_more(&mut self) -> Result<bool, Idle> {
         let before = self.meter.steady_rate().await?;
+        if self.meter.fills_the_threads(before).await? {
+            self.step = 1;
+            return Ok(false);
+        }
         let had = self.count();
         let wanted = MAX_LANES.min(had + self.step);
         let joins = (had..wanted).map(|_| async {
