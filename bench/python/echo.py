@@ -16,7 +16,7 @@ PAIRS = 7
 
 
 def serve(parent: Connection) -> None:
-    listener = td.Endpoint().listen("127.0.0.1:0")
+    listener = td.Endpoint(shared_memory=False).listen("127.0.0.1:0")
     parent.send(listener.address)
     with listener.accept() as pipe:
         for message in pipe:
@@ -47,6 +47,7 @@ def python_rate() -> float:
 
 def main() -> None:
     rust = [sys.executable, "-m", "tensorduct", "bench", "--json", "--rounds", ROUNDS]
+    rust.append("--no-shared-memory")
     with throwaway_key():
         pairs = [(python_rate(), json_of(*rust)["mb_per_s"]) for _ in range(PAIRS)]
     ours, theirs = map(statistics.median, zip(*pairs))
