@@ -3,11 +3,11 @@
 use bytemuck::allocation::{cast_vec, try_zeroed_vec};
 use bytes::BytesMut;
 
-use super::{Element, foreign::Foreign, maps::Map};
+use super::{Element, foreign::Foreign, spare::Reusable};
 use crate::{Error, ErrorKind, Result};
 
-/// One huge page on x86-64 and on AArch64 with 4 KiB pages. A smaller map cannot use one.
-const MAP_THRESHOLD: usize = 2 << 20;
+/// Less than this is zeroed in a microsecond, which is not worth a lock that all threads share.
+const LEAST_REUSED: usize = 64 << 10;
 
 /// Memory that is aligned for the elements it was made for, and in which any bytes are valid.
 ///
@@ -19,18 +19,19 @@ pub(super) enum Buffer {
     U32(Vec<u32>),
     U64(Vec<u64>),
     Bytes(BytesMut),
-    Map(Map),
+    Reusable(Reusable),
     Foreign(Foreign),
 }
 
 impl Buffer {
     /// At least `len` bytes, aligned for every dtype: zeros, or if `reuse`, anything.
     pub(super) fn new(len: usize, reuse: bool) -> Result<Self> {
-        if len < MAP_THRESHOLD {
+        if len < LEAST_REUSED {
             let words = try_zeroed_vec(len.div_ceil(size_of::<u64>()));
             return words.map(Self::U64).map_err(|()| out_of_memory(len));
         }
-        Map::new(len, reuse).map(Self::Map).map_err(|error| out_of_memory(len).with_source(error))
+        let memory = Reusable::new(len, reuse);
+        memory.map(Self::Reusable).map_err(|error| out_of_memory(len).with_source(error))
     }
 
     /// Takes over the allocation of `elements`.
@@ -50,7 +51,7 @@ impl Buffer {
             Self::U32(words) => bytemuck::cast_slice(words),
             Self::U64(words) => bytemuck::cast_slice(words),
             Self::Bytes(bytes) => bytes,
-            Self::Map(map) => map.bytes(),
+            Self::Reusable(memory) => memory.bytes(),
             Self::Foreign(foreign) => foreign.bytes(),
         }
     }
@@ -62,7 +63,7 @@ impl Buffer {
             Self::U32(words) => bytemuck::cast_slice_mut(words),
             Self::U64(words) => bytemuck::cast_slice_mut(words),
             Self::Bytes(bytes) => bytes,
-            Self::Map(map) => map.bytes_mut(),
+            Self::Reusable(memory) => memory.bytes_mut(),
             Self::Foreign(foreign) => foreign.bytes_mut(),
         }
     }

@@ -15,7 +15,6 @@ mod foreign;
 #[cfg(feature = "kv")]
 mod gradual;
 mod loan;
-mod maps;
 mod mutable;
 #[cfg(feature = "kv")]
 mod pieces;
@@ -26,6 +25,7 @@ mod rows;
 #[cfg(feature = "safetensors")]
 pub mod safetensors;
 mod shared;
+mod spare;
 mod spec;
 mod storage;
 

@@ -55,8 +55,8 @@ impl TensorMut {
     /// Gives its memory back to the system a piece at a time, so that no other thread waits long.
     #[cfg(feature = "kv")]
     pub(crate) fn free_gradually(self) {
-        if let Buffer::Map(map) = self.buffer {
-            map.free_gradually();
+        if let Buffer::Reusable(memory) = self.buffer {
+            memory.free_gradually();
         }
     }
 

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{available::available_memory, maps};
+use super::{available::available_memory, spare};
 use crate::{Error, ErrorKind, Result, per_process::PerProcess, sync::lock};
 
 /// Less than this is not worth asking the system about.
@@ -49,7 +49,7 @@ impl Reservation {
         }
         let Some(available) = available_memory() else { return Ok(Self::default()) };
         // Maps that are kept for reuse are freed, or used, by the allocation.
-        let available = available.saturating_add(maps::spare_bytes());
+        let available = available.saturating_add(spare::mapped_bytes());
         let claim = |claimed: u64| claimed.checked_add(bytes).filter(|&total| total <= available);
         match UNWRITTEN.get().fetch_update(Relaxed, Relaxed, claim) {
             Ok(claimed) => {

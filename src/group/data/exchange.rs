@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::{
     codec::{self, decode, encode, pack, rounding_loss, unpack},
     feedback::{Feedback, Residuals},
-    flattened::Chunk,
+    flattened::{Chunk, EXACT_CHUNK_BYTES, LARGE_CHUNK_BYTES},
     floats::narrow,
     memory::{Destination, Source},
     plan::{Intake, Output, Plan},
@@ -14,8 +14,9 @@ use super::{
 };
 use crate::{Encoding, Error, Result, Tensor, TensorMut, TensorSpec};
 
-/// An owner stops combining while this many results wait for one member, which is 32 MiB at most.
-const MAX_WAITING_RESULTS: usize = 256;
+/// An owner stops combining while results of this many bytes wait for one member. A small
+/// one counts as a whole chunk.
+const MAX_WAITING_BYTES: usize = 32 << 20;
 
 /// What happens to the elements on their way.
 #[derive(Clone)]
@@ -45,6 +46,7 @@ pub(in crate::group) struct Exchange {
     residuals: Option<Residuals>,
     /// The results that wait to be sent to each member, with the number of elements in each.
     results: Vec<VecDeque<(Tensor, usize)>>,
+    waiting_bytes: Vec<usize>,
     /// The intake whose turn is next.
     turn: usize,
     progress: Progress,
@@ -57,6 +59,22 @@ pub(in crate::group) struct Finished {
     pub(in crate::group) staged: Vec<TensorMut>,
     pub(in crate::group) received: Vec<Tensor>,
     pub(in crate::group) residuals: Option<Box<Residuals>>,
+}
+
+impl Part {
+    /// Takes the first `count` elements out of an exact part.
+    fn split_off_front(&mut self, count: usize) -> Result<Tensor> {
+        let len = self.payload.len();
+        if self.payload.shape() != [len] || count >= len {
+            return Err(Error::protocol(format!(
+                "a part is {}, which is not due",
+                self.payload.spec()
+            )));
+        }
+        let front = self.payload.rows(0..count)?;
+        self.payload = self.payload.rows(count..len)?;
+        Ok(front)
+    }
 }
 
 impl Exchange {
@@ -73,6 +91,7 @@ impl Exchange {
         let progress = Progress::new(&plan);
         Ok(Self {
             progress,
+            waiting_bytes: vec![0; results.len()],
             me,
             plan,
             treatment,
@@ -110,10 +129,18 @@ impl Exchange {
     }
 
     /// The next part for the member `to`.
-    pub(in crate::group) fn next_part(&mut self, to: usize) -> Result<Option<Tensor>> {
+    pub(in crate::group) fn next_part(
+        &mut self,
+        to: usize,
+        shares_memory: bool,
+    ) -> Result<Option<Tensor>> {
+        self.cut_part(to, if shares_memory { LARGE_CHUNK_BYTES } else { EXACT_CHUNK_BYTES })
+    }
+
+    fn cut_part(&mut self, to: usize, bytes: usize) -> Result<Option<Tensor>> {
         let encoding = self.treatment.encoding;
         let unsent = &mut self.plan.sends[to];
-        let Some(chunk) = self.source.flattened.first_chunk(unsent, encoding) else {
+        let Some(chunk) = self.source.flattened.first_chunk_within(unsent, encoding, bytes) else {
             return Ok(None);
         };
         unsent.start = chunk.elements.end;
@@ -123,6 +150,7 @@ impl Exchange {
 
     pub(in crate::group) fn next_result(&mut self, to: usize) -> Option<Tensor> {
         let (result, elements) = self.results[to].pop_front()?;
+        self.waiting_bytes[to] -= result.byte_len().max(EXACT_CHUNK_BYTES);
         self.progress.note_chunk(to, elements);
         Some(result)
     }
@@ -150,7 +178,8 @@ impl Exchange {
     /// The exchange must be open.
     pub(in crate::group) fn take_result(&mut self, from: usize, payload: Tensor) -> Result<()> {
         let encoding = self.treatment.encoding;
-        let chunk = self.source.flattened.first_chunk(&self.plan.results[from], encoding);
+        let due = &self.plan.results[from];
+        let chunk = self.source.flattened.first_chunk_within(due, encoding, payload.byte_len());
         let chunk = chunk.ok_or_else(|| Error::protocol("a result is not due"))?;
         self.write(&chunk, &unpack(payload, &chunk, encoding)?)?;
         self.plan.results[from].start = chunk.elements.end;
@@ -171,10 +200,17 @@ impl Exchange {
         self.turn = index + 1;
         self.plan.intakes[index].elements.start = chunk.elements.end;
 
+        let bytes = chunk.elements.len() * chunk.dtype.size();
         let mut payloads = Vec::new();
         for source in self.plan.intakes[index].sources.clone() {
             let payload = if source == self.me {
-                self.next_part(source)?.expect("a member's own part is as long as its intake")
+                let own = self.cut_part(source, bytes)?;
+                own.expect("a member's own part is as long as its intake")
+            } else if let Some(part) = parts[source].front_mut()
+                && self.treatment.encoding == Encoding::Exact
+                && part.payload.byte_len() > bytes
+            {
+                part.split_off_front(chunk.elements.len())?
             } else {
                 let part = parts[source].pop_front().expect("the chunk is ready");
                 on_taken(source, part.cost);
@@ -218,13 +254,17 @@ impl Exchange {
     fn ready_chunk(&self, intake: usize, parts: &[VecDeque<Part>]) -> Option<Chunk> {
         let Intake { elements, sources, sinks } = &self.plan.intakes[intake];
         let has_parts = sources.iter().all(|&from| from == self.me || !parts[from].is_empty());
-        let has_room = sinks.iter().all(|&sink| self.results[sink].len() < MAX_WAITING_RESULTS);
+        let has_room = sinks.iter().all(|&sink| self.waiting_bytes[sink] < MAX_WAITING_BYTES);
         if !has_parts || !has_room {
             return None;
         }
         let flattened =
             self.destination.as_ref().map_or(&self.source.flattened, |to| &to.flattened);
-        let chunk = flattened.first_chunk(elements, self.treatment.encoding)?;
+        // Senders cut exact parts to suit their links, so the shortest sets the chunk.
+        let first_parts = sources.iter().filter_map(|&from| parts[from].front());
+        let bytes = first_parts.map(|part| part.payload.byte_len()).min();
+        let bytes = bytes.unwrap_or(EXACT_CHUNK_BYTES);
+        let chunk = flattened.first_chunk_within(elements, self.treatment.encoding, bytes)?;
         (!self.would_overwrite_unsent(&chunk)).then_some(chunk)
     }
 
@@ -258,6 +298,7 @@ impl Exchange {
         };
         for &sink in &self.plan.intakes[intake].sinks {
             self.results[sink].push_back((result.clone(), chunk.elements.len()));
+            self.waiting_bytes[sink] += result.byte_len().max(EXACT_CHUNK_BYTES);
         }
         // The owner reads the same bytes as it sends, so all end with the same bits.
         self.write(chunk, &unpack(result, chunk, encoding)?)

@@ -4,9 +4,13 @@ use std::ops::Range;
 
 use crate::{DType, Encoding, TensorSpec};
 
-/// The most bytes in an exact chunk. An owner waits for a whole chunk before it combines it, which
-/// takes 8 ms when three flows share 400 Mbit/s. A few chunks fit a core's cache.
-const EXACT_CHUNK_BYTES: usize = 128 << 10;
+/// The most bytes in an exact chunk on the network. An owner waits for a whole chunk before it
+/// combines it, which takes 8 ms when three flows share 400 Mbit/s. A few chunks fit a core's cache.
+pub(super) const EXACT_CHUNK_BYTES: usize = 128 << 10;
+
+/// The most bytes in any exact chunk. Through shared memory, waking the peer for a message costs as
+/// much as copying 128 KiB.
+pub(super) const LARGE_CHUNK_BYTES: usize = 1 << 20;
 
 /// The most elements in a lossy chunk, which in 16 bits are as many bytes as an exact one.
 const LOSSY_CHUNK_ELEMENTS: usize = EXACT_CHUNK_BYTES / 2;
@@ -59,9 +63,19 @@ impl Flattened {
         elements: &Range<usize>,
         encoding: Encoding,
     ) -> Option<Chunk> {
+        self.first_chunk_within(elements, encoding, EXACT_CHUNK_BYTES)
+    }
+
+    /// The same, where an exact chunk has up to `bytes`, and at least one element.
+    pub(super) fn first_chunk_within(
+        &self,
+        elements: &Range<usize>,
+        encoding: Encoding,
+        bytes: usize,
+    ) -> Option<Chunk> {
         let dtype = self.specs[self.pieces(elements.clone()).next()?.0].dtype();
         let most = match encoding {
-            Encoding::Exact => EXACT_CHUNK_BYTES / dtype.size(),
+            Encoding::Exact => (bytes.min(LARGE_CHUNK_BYTES) / dtype.size()).max(1),
             _ => LOSSY_CHUNK_ELEMENTS,
         };
         let pieces = self.pieces(elements.start..elements.end.min(elements.start + most));

@@ -14,6 +14,8 @@ mod plan;
 mod progress;
 mod reduce;
 mod shares;
+#[cfg(test)]
+mod tests;
 
 pub(super) use codec::{can_encode, pack, unpack};
 pub(super) use exchange::{Exchange, Finished, Part, Treatment};

@@ -11,7 +11,7 @@ use super::{
     attempt::{Attempt, Context, SMALL_BYTES, Stage},
     credit::{self, Credit},
     lineup::Lineup,
-    peers::Peers,
+    peers::{Load, Peers},
     state::StateHash,
 };
 use crate::{
@@ -334,10 +334,12 @@ impl Collectives {
     /// The next chunk or credit for the member `to`: those of small operations, and then the oldest
     /// operation's. Parts go before results, so that no link is idle while the last parts arrive.
     ///
-    /// A link that `is_crowded` gets nothing while it is ahead of the others.
-    pub(super) fn next_parcel(&mut self, to: MemberId, is_crowded: bool) -> Result<Option<Parcel>> {
+    /// A link that is crowded gets nothing while it is ahead of the others.
+    pub(super) fn next_parcel(&mut self, to: MemberId, load: Load) -> Result<Option<Parcel>> {
         let Run { lineup, attempts, credit, started, .. } = &mut self.run;
         let view = lineup.view;
+        let is_crowded = load == Load::Crowded;
+        let shares_memory = load == Load::SameHost;
         let Some(to) = lineup.place_of(to) else { return Ok(None) };
         if let Some(bytes) = credit.take_refund(to) {
             return Ok(Some((Packet::Credit { view, bytes }, None)));
@@ -359,7 +361,7 @@ impl Collectives {
                 if charged && is_crowded && exchange.is_ahead(to, |other| credit.may_send(other)) {
                     return Ok(None);
                 }
-                if may_send_parts && let Some(payload) = exchange.next_part(to)? {
+                if may_send_parts && let Some(payload) = exchange.next_part(to, shares_memory)? {
                     credit.spend(to, if charged { credit::cost(&payload) } else { 0 });
                     return Ok(Some((Packet::Part { view, op, charged }, Some(payload))));
                 }

@@ -9,7 +9,8 @@ use crate::{Error, Result, Tensor};
 /// What may wait at one member, from all others. It fills 10 Gbit/s with a round trip of 100 ms.
 const TOTAL_BYTES: u64 = 128 << 20;
 
-/// What may wait from each member however many there are, which is eight chunks.
+/// What may wait from each member however many there are, which is eight chunks on
+/// the network.
 const LEAST_WINDOW: u64 = 1 << 20;
 
 /// The memory that a part takes beyond its payload.

@@ -5,8 +5,12 @@ use std::collections::BTreeSet;
 use tokio::time::Instant;
 
 use super::{
-    Measurements, Settings, TICK, admission, change::Change, collectives::Collectives,
-    lineup::Lineup, mailbox::Mailbox, peers::Peers,
+    Measurements, Settings, TICK, admission,
+    change::Change,
+    collectives::Collectives,
+    lineup::Lineup,
+    mailbox::Mailbox,
+    peers::{Load, Peers},
 };
 use crate::{
     Error, ErrorKind, Result, Role, Tensor,
@@ -379,13 +383,13 @@ impl Inside {
         &mut self,
         to: MemberId,
         mailbox_goes_first: bool,
-        is_crowded: bool,
+        load: Load,
     ) -> Result<Option<Parcel>> {
         let is_running = !self.agreement.is_stopped();
         for from_mailbox in [mailbox_goes_first, !mailbox_goes_first] {
             let parcel = match &mut self.collectives {
                 _ if from_mailbox => self.mailbox.next_parcel(to)?,
-                Some(collectives) if is_running => collectives.next_parcel(to, is_crowded)?,
+                Some(collectives) if is_running => collectives.next_parcel(to, load)?,
                 _ => None,
             };
             if parcel.is_some() {

@@ -19,6 +19,7 @@ use std::{collections::VecDeque, net::SocketAddr, time::Duration};
 use candidate::Candidate;
 use founding::Founding;
 use inside::Inside;
+pub(super) use peers::Load;
 use peers::{Application, Peers};
 use tokio::time::Instant;
 
@@ -53,16 +54,6 @@ pub(super) struct Measurements {
     pub(super) rate: u64,
     /// The longest.
     pub(super) round_trip: Duration,
-}
-
-/// How busy a link is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Load {
-    /// Enough chunks wait on it. It takes only other packets.
-    Backlogged,
-    /// Its path has a queue, so what it sends may slow the other links.
-    Crowded,
-    Free,
 }
 
 pub(super) struct Participant {
@@ -239,12 +230,10 @@ impl Participant {
             return None;
         }
         peer.is_mailbox_turn = !peer.is_mailbox_turn;
-        inside.next_parcel(to, peer.is_mailbox_turn, load == Load::Crowded).unwrap_or_else(
-            |error| {
-                self.end(error.into());
-                None
-            },
-        )
+        inside.next_parcel(to, peer.is_mailbox_turn, load).unwrap_or_else(|error| {
+            self.end(error.into());
+            None
+        })
     }
 
     /// What is left to say to `to`, once this has ended.

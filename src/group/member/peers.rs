@@ -33,6 +33,18 @@ pub(super) struct Application {
     pub(super) state: Vec<Described>,
 }
 
+/// How busy a link is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::group) enum Load {
+    /// Enough chunks wait on it. It takes only other packets.
+    Backlogged,
+    /// Its path has a queue, so what it sends may slow the other links.
+    Crowded,
+    Free,
+    /// It shares memory with the peer, so it takes large chunks.
+    SameHost,
+}
+
 impl Peers {
     pub(super) fn add(&mut self, hello: Hello, addr: SocketAddr) {
         let id = hello.applicant.id;

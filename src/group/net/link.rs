@@ -9,7 +9,7 @@ use std::{
 use futures::SinkExt;
 
 use crate::{
-    Address, Error, ErrorKind, Peer, Pipe, RecvHalf, Result, SendHalf, Stats,
+    Address, DataPath, Error, ErrorKind, Peer, Pipe, RecvHalf, Result, SendHalf, Stats,
     group::{
         member::Load,
         protocol::{Packet, Parcel},
@@ -62,7 +62,9 @@ impl Link {
             return Load::Backlogged;
         }
         let stats = self.stats();
-        if stats.round_trip() < stats.min_round_trip() + CROWDED_QUEUE {
+        if stats.data_path() == DataPath::SharedMemory {
+            Load::SameHost
+        } else if stats.round_trip() < stats.min_round_trip() + CROWDED_QUEUE {
             Load::Free
         } else {
             Load::Crowded
