@@ -10,7 +10,7 @@ pub(super) const EXACT_CHUNK_BYTES: usize = 128 << 10;
 
 /// The most bytes in any exact chunk. Through shared memory, waking the peer for a message costs as
 /// much as copying 128 KiB.
-pub(super) const LARGE_CHUNK_BYTES: usize = 1 << 20;
+pub(super) const LARGE_CHUNK_BYTES: usize = 512 << 10;
 
 /// The most elements in a lossy chunk, which in 16 bits are as many bytes as an exact one.
 const LOSSY_CHUNK_ELEMENTS: usize = EXACT_CHUNK_BYTES / 2;

@@ -81,17 +81,22 @@ macro_rules! reduce_floats {
         let parts = $parts;
         let count = parts.len() as $float;
         let mut totals = parts.next().expect("someone contributes")?.as_slice::<$float>()?.to_vec();
+        // Which NaN comes out of arithmetic depends on the processor, and on the compiler. Each pass
+        // settles that on its way, which saves a pass of its own.
+        let settle = |total: $float| if total.is_nan() { <$float>::NAN } else { total };
         match $op {
-            ReduceOp::Product => fold!(totals, parts, |a, b| a * b),
-            ReduceOp::Min => fold!(totals, parts, |a, b| if b < a || b.is_nan() { b } else { a }),
-            ReduceOp::Max => fold!(totals, parts, |a, b| if b > a || b.is_nan() { b } else { a }),
-            _ => fold!(totals, parts, |a, b| a + b),
+            ReduceOp::Product => fold!(totals, parts, |a, b| settle(a * b)),
+            ReduceOp::Min => {
+                fold!(totals, parts, |a, b| settle(if b < a || b.is_nan() { b } else { a }))
+            }
+            ReduceOp::Max => {
+                fold!(totals, parts, |a, b| settle(if b > a || b.is_nan() { b } else { a }))
+            }
+            _ => fold!(totals, parts, |a, b| settle(a + b)),
         }
-        if $op == ReduceOp::Mean {
-            change_each(&mut totals, |total| total / count);
+        if $op == ReduceOp::Mean || count == 1.0 {
+            change_each(&mut totals, |total| settle(total / count));
         }
-        // Which NaN comes out of arithmetic depends on the processor, and on the compiler.
-        change_each(&mut totals, |total| if total.is_nan() { <$float>::NAN } else { total });
         totals
     }};
 }
