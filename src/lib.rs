@@ -59,8 +59,8 @@ pub use tensor::{
     DType, Element, Encoding, F8E4M3, F8E5M2, Released, Tensor, TensorMut, TensorSpec,
 };
 pub use tls::{ClusterKey, Credentials, Identity};
-pub use transport::Congestion;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub use transport::sim;
+pub use transport::{Carrier, Congestion};
 pub use wire::{Descriptor, Limits, Message};

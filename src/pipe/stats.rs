@@ -3,6 +3,7 @@
 use std::{fmt, time::Duration};
 
 use super::session::{Peer, PipeRef, Totals};
+use crate::Carrier;
 
 /// A snapshot of one pipe's counts, and of the connection that it shares with others.
 ///
@@ -61,6 +62,11 @@ impl Stats {
     /// How many connections carry the pipe now. See [`Config::lanes`](crate::Config::lanes).
     pub fn lanes(&self) -> usize {
         self.totals.lanes
+    }
+
+    /// What the connection's packets travel over.
+    pub fn carrier(&self) -> Carrier {
+        self.totals.path.carrier
     }
 
     /// The way that large messages go now.

@@ -23,6 +23,8 @@ pub(super) enum Sent {
     Done,
     /// It left one datagram at a time, because this route cannot split a batch.
     WithoutOffload,
+    /// Some of it left. The socket has the rest, and sends that while its caller waits for room.
+    Begun,
     /// The socket has no room for it now.
     Full,
     /// This host will not send to that address.

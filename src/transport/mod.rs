@@ -15,6 +15,7 @@ pub(crate) mod same_host;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod socket;
+mod tcp;
 mod tuning;
 mod udp;
 #[cfg_attr(windows, path = "watched_always.rs")]
@@ -23,5 +24,8 @@ mod watched;
 pub use congestion::Congestion;
 pub(crate) use connection::{Connection, Event, PathStats, Read, Stream, Written};
 pub(crate) use port::{Arrival, Port, Purpose};
+pub use socket::Carrier;
 pub(crate) use socket::Network;
+#[cfg(feature = "fuzzing")]
+pub(crate) use tcp::Frames;
 pub(crate) use tuning::{Settings, Transport};

@@ -1,7 +1,7 @@
 //! The real network and the simulated one, behind one face.
 
 use std::{
-    io,
+    fmt, io,
     net::SocketAddr,
     task::{Context, Poll},
     time::Instant,
@@ -13,9 +13,40 @@ use quinn_proto::Transmit;
 use super::sim;
 use super::{
     datagram::{Datagram, Route, Sent},
-    udp,
+    tcp, udp,
 };
 use crate::{Address, Error, ErrorKind, Result};
+
+/// What a connection's QUIC packets travel over.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Carrier {
+    /// UDP, which is the faster where packets are lost.
+    #[default]
+    Udp,
+    /// TCP, for networks that block UDP. See [`Config::accept_tcp`](crate::Config::accept_tcp).
+    Tcp,
+}
+
+impl fmt::Display for Carrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Udp => "udp",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+impl std::str::FromStr for Carrier {
+    type Err = Error;
+
+    /// Reads the name that `Display` writes, in either case.
+    fn from_str(text: &str) -> Result<Self> {
+        let is_named = |carrier: &Self| carrier.to_string().eq_ignore_ascii_case(text);
+        let found = [Self::Udp, Self::Tcp].into_iter().find(is_named);
+        found.ok_or_else(|| Error::invalid(format!("{text:?} is not a carrier; use udp or tcp")))
+    }
+}
 
 /// Where an endpoint's sockets come from.
 #[derive(Debug, Clone, Default)]
@@ -29,6 +60,7 @@ pub(crate) enum Network {
 #[derive(Debug)]
 pub(super) enum Socket {
     Udp(udp::Socket),
+    Tcp(tcp::Socket),
     #[cfg(feature = "sim")]
     Simulated(sim::Socket),
 }
@@ -104,11 +136,22 @@ impl Network {
 }
 
 impl Socket {
+    pub(super) fn carrier(&self) -> Carrier {
+        if matches!(self, Self::Tcp(_)) { Carrier::Tcp } else { Carrier::Udp }
+    }
+
+    /// Why its TCP connection has ended, once.
+    pub(super) fn take_ending(&self) -> Option<io::Error> {
+        let Self::Tcp(tcp) = self else { return None };
+        tcp.take_ending()
+    }
+
     /// The real socket, unless it is a simulated one.
     #[cfg(target_os = "linux")]
     pub(super) fn udp(&self) -> Option<&udp::Socket> {
         match self {
             Self::Udp(udp) => Some(udp),
+            Self::Tcp(_) => None,
             #[cfg(feature = "sim")]
             Self::Simulated(_) => None,
         }
@@ -118,6 +161,7 @@ impl Socket {
     pub(super) fn poll_recv(&self, cx: &mut Context<'_>, out: &mut Vec<Datagram>) -> Poll<bool> {
         match self {
             Self::Udp(udp) => udp.poll_recv(cx, out),
+            Self::Tcp(tcp) => tcp.poll_recv(cx, out),
             #[cfg(feature = "sim")]
             Self::Simulated(sim) => sim.poll_recv(cx, out),
         }
@@ -127,6 +171,7 @@ impl Socket {
     pub(super) fn try_recv(&self, out: &mut Vec<Datagram>) -> bool {
         match self {
             Self::Udp(udp) => udp.try_recv(out),
+            Self::Tcp(tcp) => tcp.try_recv(out),
             #[cfg(feature = "sim")]
             Self::Simulated(sim) => {
                 sim.poll_recv(&mut Context::from_waker(std::task::Waker::noop()), out)
@@ -139,6 +184,7 @@ impl Socket {
     pub(super) fn stop_watching(&self) {
         match self {
             Self::Udp(udp) => udp.stop_watching(),
+            Self::Tcp(_) => {}
             #[cfg(feature = "sim")]
             Self::Simulated(_) => {}
         }
@@ -149,6 +195,7 @@ impl Socket {
         let bytes = &bytes[..transmit.size];
         match self {
             Self::Udp(udp) => udp.send(transmit, bytes),
+            Self::Tcp(tcp) => tcp.send(transmit, bytes),
             #[cfg(feature = "sim")]
             Self::Simulated(sim) => sim.send(transmit, bytes),
         }
@@ -158,6 +205,7 @@ impl Socket {
     pub(super) fn take_report(&self, peer: SocketAddr) -> Option<io::Error> {
         match self {
             Self::Udp(udp) => udp.take_report(peer),
+            Self::Tcp(_) => None,
             #[cfg(feature = "sim")]
             Self::Simulated(sim) => sim.take_report(peer),
         }
@@ -166,6 +214,7 @@ impl Socket {
     pub(super) async fn writable(&self) {
         match self {
             Self::Udp(udp) => udp.writable().await,
+            Self::Tcp(tcp) => tcp.writable().await,
             #[cfg(feature = "sim")]
             Self::Simulated(_) => {}
         }
@@ -175,6 +224,7 @@ impl Socket {
     pub(super) fn max_segments(&self) -> usize {
         match self {
             Self::Udp(udp) => udp.max_segments(),
+            Self::Tcp(_) => 64,
             #[cfg(feature = "sim")]
             Self::Simulated(_) => 64,
         }
@@ -183,15 +233,17 @@ impl Socket {
     pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
         match self {
             Self::Udp(udp) => udp.local_addr(),
+            Self::Tcp(tcp) => tcp.local_addr(),
             #[cfg(feature = "sim")]
             Self::Simulated(sim) => Ok(sim.local_addr()),
         }
     }
 
-    /// The sizes of the kernel's buffers for sending and receiving, or zeros if there are none.
+    /// The sizes of the kernel's buffers for sending and receiving, or zeros if they are not fixed.
     pub(super) fn buffers(&self) -> (usize, usize) {
         match self {
             Self::Udp(udp) => udp.buffers(),
+            Self::Tcp(_) => (0, 0),
             #[cfg(feature = "sim")]
             Self::Simulated(_) => (0, 0),
         }

@@ -13,8 +13,10 @@ use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
 use super::{
-    Congestion, Network,
+    Carrier, Congestion, Network,
     congestion::{self, BypassFactory, Hints},
+    datagram::Route,
+    tcp,
 };
 use crate::{Credentials, Error, Result};
 
@@ -52,6 +54,8 @@ pub(crate) struct Settings {
     /// Where a socket's port comes from when any will do, unless the system is to pick it.
     pub(crate) ports: Option<std::ops::RangeInclusive<u16>>,
     pub(crate) max_connections: usize,
+    /// Whether listening ports take clients over TCP too.
+    pub(crate) accepts_tcp: bool,
     /// The most unread bytes on a connection. Credit keeps an honest peer well below it.
     pub(crate) window: u64,
 }
@@ -129,15 +133,23 @@ impl Transport {
         config
     }
 
-    pub(super) fn client_config(&self, peer: SocketAddr) -> (ClientConfig, Arc<Hints>) {
-        let (path, hints) = self.path_config(peer);
+    pub(super) fn client_config(
+        &self,
+        peer: SocketAddr,
+        carrier: Carrier,
+    ) -> (ClientConfig, Arc<Hints>) {
+        let (path, hints) = self.path_config(peer, carrier);
         let mut config = ClientConfig::new(self.client.clone());
         config.transport_config(path);
         (config, hints)
     }
 
-    pub(super) fn server_config(&self, peer: SocketAddr) -> (Arc<ServerConfig>, Arc<Hints>) {
-        let (path, hints) = self.path_config(peer);
+    pub(super) fn server_config(
+        &self,
+        peer: SocketAddr,
+        carrier: Carrier,
+    ) -> (Arc<ServerConfig>, Arc<Hints>) {
+        let (path, hints) = self.path_config(peer, carrier);
         let mut config = self.server.clone();
         config.transport_config(path);
         (Arc::new(config), hints)
@@ -149,9 +161,17 @@ impl Transport {
     }
 
     /// QUIC's settings for one connection, and the way to its congestion controller.
-    fn path_config(&self, peer: SocketAddr) -> (Arc<TransportConfig>, Arc<Hints>) {
+    fn path_config(
+        &self,
+        peer: SocketAddr,
+        carrier: Carrier,
+    ) -> (Arc<TransportConfig>, Arc<Hints>) {
         let Settings { liveness, window, ref network, .. } = self.settings;
-        let route = network.route(peer);
+        let route = match carrier {
+            Carrier::Udp => network.route(peer),
+            // TCP takes a datagram of any size, as a path within this host does.
+            Carrier::Tcp => Route { payload: tcp::DATAGRAM_BYTES, local: true },
+        };
         let packet = route.payload.clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
         let first_packet = match route.local {
             true if self.credentials.chain_bytes() <= FEW_CERTIFICATE_BYTES => packet,
@@ -199,7 +219,8 @@ impl Transport {
             .packet_threshold(128)
             .initial_rtt(INITIAL_ROUND_TRIP)
             .initial_mtu(first_packet)
-            .mtu_discovery_config(Some(discovery))
+            .min_mtu(if carrier == Carrier::Tcp { packet } else { MIN_PACKET_BYTES })
+            .mtu_discovery_config((carrier == Carrier::Udp).then_some(discovery))
             .ack_frequency_config(Some(acks))
             .congestion_controller_factory(Arc::new(BypassFactory {
                 inner: controller,

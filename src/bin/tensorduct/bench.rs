@@ -8,8 +8,8 @@ use std::{
 use rand::{RngExt, rngs::SmallRng};
 use serde_json::json;
 use tensorduct::{
-    Address, DType, DataPath, Encoding, Endpoint, Error, ErrorKind, Message, Pipe, Result, Stats,
-    Tensor, TensorMut, rpc::Client,
+    Address, Carrier, DType, DataPath, Encoding, Endpoint, Error, ErrorKind, Message, Pipe, Result,
+    Stats, Tensor, TensorMut, rpc::Client,
 };
 
 use crate::{
@@ -154,6 +154,7 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
             "mb_per_s": rate(p50),
             "first_mb_per_s": rate(first),
             "data_path": path.to_string(),
+            "carrier": stats.carrier().to_string(),
             "lanes": stats.lanes(),
         }));
     }
@@ -162,7 +163,8 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
         (_, 1) => "encrypted, on 1 lane".to_owned(),
         (_, lanes) => format!("encrypted, on {lanes} lanes"),
     };
-    say(format!("{count} verified echoes of {} bytes, {how}", args.bytes))?;
+    let over = if stats.carrier() == Carrier::Tcp { ", over TCP" } else { "" };
+    say(format!("{count} verified echoes of {} bytes, {how}{over}", args.bytes))?;
     say(format!("round trip: {:.3} ms median, {:.3} ms p99", p50 * 1e3, p99 * 1e3))?;
     say(format!("throughput: {:.1} MB/s ({:.1} MB/s in the first round)", rate(p50), rate(first)))
 }

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, process::Stdio, sync::OnceLock};
 
-use tensorduct::{Address, ClusterKey, Credentials, Error, ErrorKind, Result};
+use tensorduct::{Address, Carrier, ClusterKey, Credentials, Error, ErrorKind, Result};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::{Child, Command},
@@ -45,6 +45,7 @@ impl LocalServer {
             .arg(&path)
             .args(node.socket_buffer.map(|bytes| format!("--socket-buffer={bytes}")))
             .args(node.cubic.then_some("--cubic"))
+            .args((node.tcp || node.connect_over == Some(Carrier::Tcp)).then_some("--tcp"))
             .args(node.no_shared_memory.then_some("--no-shared-memory"))
             .arg(format!("--threads={}", Handle::current().metrics().num_workers()))
             .stdin(Stdio::piped())

@@ -8,7 +8,9 @@ use std::{
     time::Duration,
 };
 
-use tensorduct::{Address, Config, Congestion, Credentials, Endpoint, Error, ErrorKind, Result};
+use tensorduct::{
+    Address, Carrier, Config, Congestion, Credentials, Endpoint, Error, ErrorKind, Result,
+};
 use tokio::io::AsyncReadExt;
 
 const KEY_VARIABLE: &str = "TENSORDUCT_KEY_FILE";
@@ -50,12 +52,18 @@ pub(crate) struct Node {
     /// Use the network even for a peer on this host
     #[arg(long)]
     pub(crate) no_shared_memory: bool,
+    /// As a server, also accept clients over TCP, on the same port number
+    #[arg(long)]
+    pub(crate) tcp: bool,
+    /// As a client, use only udp or only tcp [default: UDP, or TCP if that gets no answer]
+    #[arg(long, value_name = "CARRIER")]
+    pub(crate) connect_over: Option<Carrier>,
 }
 
 /// How a server listens.
 #[derive(clap::Args)]
 pub(crate) struct Serving {
-    /// The UDP address to listen on, such as 0.0.0.0:30050; port 0 picks one
+    /// The address to listen on, such as 0.0.0.0:30050; port 0 picks one
     #[arg(long, value_name = "ADDR")]
     pub(crate) listen: Address,
     /// Also stop when standard input closes, so that a parent's death ends this process
@@ -74,7 +82,11 @@ impl Node {
     }
 
     pub(crate) fn config(&self) -> Config {
-        let mut config = Config::default().shared_memory(!self.no_shared_memory);
+        let mut config =
+            Config::default().shared_memory(!self.no_shared_memory).accept_tcp(self.tcp);
+        if let Some(carrier) = self.connect_over {
+            config = config.connect_over(carrier);
+        }
         if let Some(timeout) = self.timeout {
             config = config.connect_timeout(timeout);
         }

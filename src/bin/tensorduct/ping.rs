@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use tensorduct::{Address, Result};
+use tensorduct::{Address, Carrier, Result};
 
 use crate::common::{Node, as_client, say};
 
@@ -44,6 +44,7 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
             "identity": peer.identity().to_string(),
             "round_trip_us": median * 1e6,
             "min_round_trip_us": least * 1e6,
+            "carrier": stats.carrier().to_string(),
             "data_path": stats.data_path().to_string(),
             "mtu": stats.mtu(),
             "send_buffer": send,
@@ -57,7 +58,12 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
         median * 1e3,
         least * 1e3
     ))?;
+    say(format!("carrier:        {}", stats.carrier().to_string().to_uppercase()))?;
     say(format!("data path:      {}", stats.data_path()))?;
+    // TCP finds its own packet size and buffers.
+    if stats.carrier() == Carrier::Tcp {
+        return Ok(());
+    }
     say(format!("MTU:            {} bytes of UDP payload", stats.mtu()))?;
     say(format!("socket buffers: {} KiB to send, {} KiB to receive", send >> 10, receive >> 10))
 }

@@ -9,7 +9,7 @@ use super::{
     same_host::{self, Shared},
 };
 use crate::{
-    Address, Identity, Result,
+    Address, Carrier, Identity, Result,
     pipe::{
         context::{EndpointContext, Lease},
         driver::{MAX_STRIPES, PrimaryDriver},
@@ -39,15 +39,18 @@ pub(super) async fn start_session(
     if let Some(shared) = shared {
         shared.start(context, &session);
     }
+    let carrier = conn.carrier();
     let driver = PrimaryDriver::new(context.clone(), conn, session.clone(), lease, None);
     context.transport.spawn(driver.run());
 
     // A server that takes no lanes gives no token.
     if theirs.token != NO_TOKEN {
-        let dialler = LaneDialler::new(context, &session, address, theirs.token);
-        // Lanes that nobody asked for must not use up the ports that a firewall leaves open.
-        let may_search =
-            theirs.has(Hello::AUTOMATIC_LANES) && context.transport.settings.ports.is_none();
+        let dialler = LaneDialler::new(context, &session, address, carrier, theirs.token);
+        // Lanes that nobody asked for must not use up the ports that a firewall leaves open. Over
+        // TCP, the search could not tell a shared link's queue from the kernel's own.
+        let may_search = theirs.has(Hello::AUTOMATIC_LANES)
+            && carrier == Carrier::Udp
+            && context.transport.settings.ports.is_none();
         match context.config.lanes {
             Some(count) => dialler.keep(count),
             None if may_search => context.transport.spawn(lane_search::run(dialler)),

@@ -138,8 +138,8 @@ impl Error {
             None => {
                 let port = address.port();
                 let text = format!(
-                    "no answer; check that the server is running and that UDP port {port} is open \
-                     to it"
+                    "no answer; check that the server is running, and that UDP port {port} is open \
+                     to it, or the TCP port if it accepts TCP"
                 );
                 Self::new(ErrorKind::Unreachable, text)
             }

@@ -8,9 +8,9 @@ use futures::{
 };
 use tokio::time::{sleep, timeout};
 
-use super::client;
+use super::{client, tcp_fallback};
 use crate::{
-    Address, Error, Result,
+    Address, Carrier, Error, Result,
     pipe::{context::EndpointContext, session::Session},
     retry::{Retry, is_lasting},
     transport::Connection,
@@ -36,7 +36,9 @@ pub(super) async fn dial(
     on_setback: impl Fn(Error),
 ) -> Result<Arc<Session>> {
     let mut candidates = pin!(candidates(context, address));
+    let tries_udp = context.config.connect_over != Some(Carrier::Tcp);
     let mut tries = FuturesUnordered::new();
+    let mut fallback = Box::pin(tcp_fallback::connect(context, address, &on_setback));
     loop {
         let error = tokio::select! {
             biased;
@@ -48,7 +50,20 @@ pub(super) async fn dial(
                     Err(error) => error,
                 }
             }
-            Some(candidate) = candidates.next() => {
+            conn = &mut fallback => {
+                tries.clear();
+                let error = match client::start_session(context, conn, address).await {
+                    Ok(session) => return Ok(session),
+                    Err(error) => error,
+                };
+                if !is_lasting(&error) {
+                    on_setback(error.clone());
+                    sleep(STAGGER).await;
+                }
+                fallback = Box::pin(tcp_fallback::connect(context, address, &on_setback));
+                error
+            }
+            Some(candidate) = candidates.next(), if tries_udp => {
                 let name = address.server_name();
                 match candidate.and_then(|to| Connection::dial(&context.transport, to, name)) {
                     Ok(conn) => {

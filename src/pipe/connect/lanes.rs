@@ -4,7 +4,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use super::hello::{self, Token};
 use crate::{
-    Address, Error, ErrorKind, Result,
+    Address, Carrier, Error, ErrorKind, Result,
     pipe::{
         context::EndpointContext,
         driver::{MAX_STRIPES, run_lane},
@@ -24,6 +24,7 @@ pub(super) struct LaneDialler {
     pub(super) context: Arc<EndpointContext>,
     pub(super) session: Arc<Session>,
     address: Address,
+    carrier: Carrier,
     token: Token,
 }
 
@@ -32,9 +33,16 @@ impl LaneDialler {
         context: &Arc<EndpointContext>,
         session: &Arc<Session>,
         address: &Address,
+        carrier: Carrier,
         token: Token,
     ) -> Self {
-        Self { context: context.clone(), session: session.clone(), address: address.clone(), token }
+        Self {
+            context: context.clone(),
+            session: session.clone(),
+            address: address.clone(),
+            carrier,
+            token,
+        }
     }
 
     /// Leaves tasks that keep the session at `count` connections for as long as it lasts.
@@ -49,7 +57,9 @@ impl LaneDialler {
     pub(super) async fn join(&self, purpose: Purpose, count: usize) -> Result<Connection> {
         let Self { context, session, .. } = self;
         let name = self.address.server_name();
-        let mut conn = Connection::dial_lane(&context.transport, session.peer.addr(), name)?;
+        let dial =
+            Connection::dial_lane(&context.transport, self.carrier, session.peer.addr(), name);
+        let mut conn = hello::within_limit(context, dial).await?;
         let greeting = async {
             if hello::authenticate(context, &mut conn).await? != *session.peer.identity() {
                 return Err(Error::new(ErrorKind::Refused, "the lane has reached another server"));

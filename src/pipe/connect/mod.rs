@@ -11,6 +11,7 @@ mod node;
 #[cfg_attr(not(target_os = "linux"), path = "same_host_unsupported.rs")]
 mod same_host;
 mod services;
+mod tcp_fallback;
 
 pub(super) use node::Node;
 pub(super) use services::{PING_SERVICE, Service};

@@ -5,7 +5,7 @@ use std::{fmt, ops::RangeInclusive, sync::Arc, time::Duration};
 use tokio::runtime::Handle;
 
 use crate::{
-    Congestion, Error, Identity, Limits, Result,
+    Carrier, Congestion, Error, Identity, Limits, Result,
     transport::{Network, Settings},
     wire::{MAX_LANES, RESERVE},
 };
@@ -40,6 +40,9 @@ pub struct Config {
     /// `None` if they find their own number.
     pub(in crate::pipe) lanes: Option<usize>,
     pub(in crate::pipe) shared_memory: bool,
+    accept_tcp: bool,
+    /// `None` if UDP is tried first, and then TCP.
+    pub(in crate::pipe) connect_over: Option<Carrier>,
     congestion: Congestion,
     max_connections: usize,
     socket_buffer: u64,
@@ -71,6 +74,8 @@ impl Default for Config {
             runtime: None,
             lanes: None,
             shared_memory: true,
+            accept_tcp: false,
+            connect_over: None,
             congestion: Congestion::default(),
             max_connections: 4096,
             socket_buffer: 4 << 20,
@@ -206,6 +211,24 @@ impl Config {
         self
     }
 
+    /// Sets whether each port that this endpoint listens on also takes clients over TCP, on the same
+    /// port number. By default it does not, and leaves that TCP port to other uses.
+    ///
+    /// A client whose UDP is blocked then turns to TCP by itself. It is the same QUIC connection
+    /// inside, with the same authentication and limits. [`Stats::carrier`](crate::Stats::carrier)
+    /// says which is in use.
+    pub fn accept_tcp(mut self, accept: bool) -> Self {
+        self.accept_tcp = accept;
+        self
+    }
+
+    /// Makes this endpoint connect over `carrier` alone. By default it tries UDP, and after half a
+    /// second also TCP, which it uses only if UDP still gets no answer.
+    pub fn connect_over(mut self, carrier: Carrier) -> Self {
+        self.connect_over = Some(carrier);
+        self
+    }
+
     /// Sets the congestion control for what this endpoint sends.
     pub fn congestion(mut self, congestion: Congestion) -> Self {
         self.congestion = congestion;
@@ -329,6 +352,7 @@ impl Config {
             socket_buffer: self.socket_buffer.min(1 << 29) as usize,
             ports: self.ports.clone(),
             max_connections,
+            accepts_tcp: self.accept_tcp,
             window,
         })
     }

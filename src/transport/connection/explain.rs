@@ -65,6 +65,15 @@ pub(super) fn port_closed() -> Error {
     Error::new(ErrorKind::PeerLost, text).with_source(source)
 }
 
+/// The TCP connection that carried it has ended.
+pub(super) fn tcp_ended(error: io::Error) -> Error {
+    let text = "the TCP connection has ended, as it does when the peer's process ends";
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => Error::new(ErrorKind::PeerLost, text).with_source(error),
+        _ => Error::caused(ErrorKind::PeerLost, text, error),
+    }
+}
+
 /// This host would not send a packet.
 pub(super) fn send_failure(error: io::Error) -> Error {
     use io::ErrorKind::{HostUnreachable, InvalidInput, NetworkDown, NetworkUnreachable};

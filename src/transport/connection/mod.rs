@@ -29,6 +29,7 @@ pub(crate) use streams::{Read, Stream, Written};
 use tokio::time::Sleep;
 
 use super::{
+    Carrier,
     congestion::Hints,
     datagram::Datagram,
     port::{Purpose, Registration, Remainder},
@@ -119,6 +120,9 @@ impl Connection {
         // Packets come first: they may be the very acknowledgements that a timer waits for.
         let round_trip = self.quic.rtt();
         let any_packets = self.take_in_batch();
+        if let Some(error) = self.output.socket.take_ending() {
+            self.lose(explain::tcp_ended(error));
+        }
         let now = self.now();
         if any_packets {
             let frames = self.quic.stats().frame_rx;
@@ -243,20 +247,22 @@ impl Connection {
         let urgent = std::mem::take(&mut self.bypass_window) || self.quic.is_closed();
         let segments = if urgent { 1 } else { self.output.segments(self.quic.current_mtu(), now) };
         self.output.buffer.clear();
-        self.hints.set_bypass(urgent);
+        // TCP has congestion control of its own, and a socket without room holds packets back.
+        let is_tcp = self.carrier() == Carrier::Tcp;
+        self.hints.set_bypass(urgent || is_tcp);
         let transmit = self.quic.poll_transmit(now, segments, &mut self.output.buffer);
         self.hints.set_bypass(false);
         let mut transmit = transmit?;
         self.ack_deadline = None;
         let stuck = self.quic.is_handshaking() && self.liveness.handshake_is_stuck(now);
-        if stuck || !self.may_mark {
+        if stuck || is_tcp || !self.may_mark {
             transmit.ecn = None;
         }
         Some(transmit)
     }
 
     fn copies_of(&self, transmit: &Transmit) -> Copies {
-        if self.quic.is_handshaking() {
+        if self.quic.is_handshaking() || self.carrier() == Carrier::Tcp {
             Copies::One
         } else if transmit.ecn.is_some() && self.liveness.is_repeating_probes() {
             Copies::SecondUnmarked
@@ -385,12 +391,11 @@ impl Connection {
         quic: quinn_proto::Connection,
         hints: Arc<Hints>,
     ) -> Self {
-        let port = &registration.port;
-        let settings = &port.transport.settings;
+        let settings = &registration.port.transport.settings;
         Self {
             liveness: Liveness::new(settings.liveness, settings.network.now()),
-            output: Output::new(port.socket.clone()),
-            socket_buffers: port.socket.buffers(),
+            output: Output::new(registration.socket().clone()),
+            socket_buffers: registration.socket().buffers(),
             quic,
             endpoint,
             handle,
@@ -459,11 +464,15 @@ impl Connection {
         addr
     }
 
+    pub(crate) fn carrier(&self) -> Carrier {
+        self.output.socket.carrier()
+    }
+
     pub(crate) fn is_closed(&self) -> bool {
         self.quic.is_closed()
     }
 
-    /// This end's UDP port, if the peer's address is one of this host's.
+    /// This end's port, if the peer's address is one of this host's.
     #[cfg(target_os = "linux")]
     pub(crate) fn port_if_local(&self) -> Option<u16> {
         let route = self.transport().settings.network.route(self.remote_addr());
@@ -483,6 +492,7 @@ impl Connection {
     pub(crate) fn stats(&self) -> PathStats {
         let stats = self.quic.stats();
         PathStats {
+            carrier: self.carrier(),
             rtt: stats.path.rtt,
             min_rtt: stats.path.min_rtt,
             mtu: stats.path.current_mtu,

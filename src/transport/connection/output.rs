@@ -33,8 +33,8 @@ pub(super) struct Output {
     pub(super) socket: Arc<Socket>,
     /// The packets of the batch that is being sent.
     pub(super) buffer: Vec<u8>,
-    /// A batch that the socket had no room for, and the wait for room.
-    blocked: Option<(Transmit, BoxFuture<'static, ()>)>,
+    /// The wait for room, and the batch that the socket had none for, unless it has taken that.
+    blocked: Option<(Option<Transmit>, BoxFuture<'static, ()>)>,
     no_offload_until: Option<Instant>,
     /// Why the last batch did not leave this host, if it did not.
     pub(super) failure: Option<Error>,
@@ -58,7 +58,7 @@ impl Output {
         if let Some((_, room)) = &mut self.blocked {
             ready!(room.as_mut().poll(cx));
         }
-        Poll::Ready(self.blocked.take().map(|(transmit, _)| transmit))
+        Poll::Ready(self.blocked.take().and_then(|(transmit, _)| transmit))
     }
 
     /// Sends the batch in the buffer. If there is no room, it is kept for
@@ -75,12 +75,15 @@ impl Output {
                 }
             }
             Sent::WithoutOffload => self.no_offload_until = Some(now + WITHOUT_OFFLOAD),
-            Sent::Full => {
-                let socket = self.socket.clone();
-                self.blocked = Some((transmit, Box::pin(async move { socket.writable().await })));
-            }
+            Sent::Begun => self.wait_for_room(None),
+            Sent::Full => self.wait_for_room(Some(transmit)),
             // To QUIC it is a lost packet.
             Sent::Failed(error) => self.failure = Some(explain::send_failure(error)),
         }
+    }
+
+    fn wait_for_room(&mut self, transmit: Option<Transmit>) {
+        let socket = self.socket.clone();
+        self.blocked = Some((transmit, Box::pin(async move { socket.writable().await })));
     }
 }

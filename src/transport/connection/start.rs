@@ -13,8 +13,9 @@ use super::Connection;
 use crate::{
     Error, Result,
     transport::{
+        Carrier,
         datagram::Datagram,
-        port::{Arrival, LANE_ID_PREFIX, Port},
+        port::{Arrival, LANE_ID_PREFIX, Port, Registration},
         tuning::Transport,
     },
 };
@@ -22,29 +23,43 @@ use crate::{
 impl Connection {
     /// Starts a connection to `peer`, whose certificate must be for `name`, from a port of its own.
     pub(crate) fn dial(transport: &Arc<Transport>, peer: SocketAddr, name: &str) -> Result<Self> {
-        Self::dial_with_id(transport, peer, name, None)
+        Self::start(Port::for_dialling(transport, peer)?, peer, name, None)
+    }
+
+    /// The same over TCP, once the server has greeted.
+    pub(crate) async fn dial_tcp(
+        transport: &Arc<Transport>,
+        peer: SocketAddr,
+        name: &str,
+    ) -> Result<Self> {
+        Self::start(Port::for_dialling_tcp(transport, peer).await?, peer, name, None)
     }
 
     /// The same for a lane, which a server answers even if it takes no more clients.
-    pub(crate) fn dial_lane(
+    pub(crate) async fn dial_lane(
         transport: &Arc<Transport>,
+        carrier: Carrier,
         peer: SocketAddr,
         name: &str,
     ) -> Result<Self> {
         let random = RandomConnectionIdGenerator::new(12).generate_cid();
         let id = ConnectionId::new(&[LANE_ID_PREFIX, &random[..]].concat());
-        Self::dial_with_id(transport, peer, name, Some(id))
+        let registration = match carrier {
+            Carrier::Udp => Port::for_dialling(transport, peer)?,
+            Carrier::Tcp => Port::for_dialling_tcp(transport, peer).await?,
+        };
+        Self::start(registration, peer, name, Some(id))
     }
 
-    fn dial_with_id(
-        transport: &Arc<Transport>,
+    fn start(
+        registration: Registration,
         peer: SocketAddr,
         name: &str,
         first_id: Option<ConnectionId>,
     ) -> Result<Self> {
-        let registration = Port::for_dialling(transport, peer)?;
+        let transport = &registration.port.transport;
         let mut endpoint = Endpoint::new(registration.endpoint_config(), None, true, None);
-        let (mut config, hints) = transport.client_config(peer);
+        let (mut config, hints) = transport.client_config(peer, registration.socket().carrier());
         if let Some(id) = first_id {
             config.initial_dst_cid_provider(Arc::new(move || id));
         }
@@ -61,7 +76,7 @@ impl Connection {
         let Arrival { registration, first, time } = arrival;
         let Datagram { from, to, ecn, bytes } = first;
         let port = &registration.port;
-        let (config, hints) = port.transport.server_config(from);
+        let (config, hints) = port.transport.server_config(from, registration.socket().carrier());
         let mut endpoint = Endpoint::new(registration.endpoint_config(), Some(config), true, None);
         let mut response = Vec::new();
         let DatagramEvent::NewConnection(incoming) =
@@ -80,7 +95,7 @@ impl Connection {
                 Some(conn)
             }
             Err(error) => {
-                port.socket.send(&error.response?, &response);
+                registration.socket().send(&error.response?, &response);
                 None
             }
         }

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use crate::transport::Carrier;
+
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct PathStats {
+    pub(crate) carrier: Carrier,
     pub(crate) rtt: Duration,
     pub(crate) min_rtt: Duration,
     pub(crate) mtu: u16,

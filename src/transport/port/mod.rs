@@ -5,14 +5,15 @@
 //! just screened here, and its TLS handshake runs in the connection's own task, so a crowd of new
 //! clients delays no established one.
 
+mod bind;
 mod inbox;
 mod own_socket;
 mod registration;
 mod routes;
+mod tcp_clients;
 
 use std::{
     future::poll_fn,
-    io,
     net::SocketAddr,
     sync::{Arc, Mutex, Weak},
     task::Poll,
@@ -25,13 +26,13 @@ use quinn_proto::{ConnectionId, ConnectionIdGenerator, DatagramEvent, Endpoint};
 pub(super) use registration::Registration;
 pub(crate) use routes::Purpose;
 use routes::{IssuedId, Routes, long_header_id, short_header_id};
-use tokio::sync::oneshot;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::{net::TcpListener, sync::oneshot};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
     datagram::Datagram,
     socket::Socket,
-    tuning::Settings,
+    tcp,
     tuning::{PortKeys, Transport},
     udp,
 };
@@ -52,6 +53,8 @@ pub(crate) struct Port {
     local_addr: SocketAddr,
     keys: PortKeys,
     role: Role,
+    /// Cancelled when it loses its acceptor, which is for good.
+    closed: CancellationToken,
 }
 
 enum Role {
@@ -60,7 +63,8 @@ enum Role {
     Listening {
         routes: Arc<Mutex<Routes>>,
         screen: Box<Mutex<Screen>>,
-        _reader: AbortOnDropHandle<()>,
+        tcp: Option<TcpListener>,
+        _tasks: Vec<AbortOnDropHandle<()>>,
     },
 }
 
@@ -80,36 +84,23 @@ pub(crate) struct Arrival {
     pub(super) time: Instant,
 }
 
-/// Binds `addr`. Port 0 stands for any free port of those that `settings` allow.
-fn bind_socket(settings: &Settings, addr: SocketAddr) -> io::Result<Socket> {
-    let bind = |addr| settings.network.bind(addr, settings.socket_buffer);
-    let Some(ports) = settings.ports.as_ref().filter(|_| addr.port() == 0) else {
-        return bind(addr);
-    };
-    for port in ports.clone() {
-        let mut addr = addr;
-        addr.set_port(port);
-        match bind(addr) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
-            result => return result,
-        }
-    }
-    let (first, last) = (ports.start(), ports.end());
-    let text = format!("all of the allowed ports, {first} to {last}, are in use; allow more");
-    Err(io::Error::new(io::ErrorKind::AddrInUse, text))
-}
-
 impl Port {
     /// Binds `addr` to listen on. Clients hear nothing until it has an acceptor.
     pub(crate) fn bind(transport: &Arc<Transport>, addr: SocketAddr) -> Result<Arc<Self>> {
-        let doing = || format!("cannot bind UDP address {addr}");
-        // The reader starts when this is dropped, since it cannot reach a port that is half built.
+        let _runtime = transport.runtime.enter();
+        let (socket, tcp) = bind::to_listen(&transport.settings, addr)?;
+        // The tasks start when these are dropped, since they cannot reach a port that is half built.
         let (_building, built) = oneshot::channel();
-        Self::new(transport, addr, doing, |keys, port| {
+        let (_building_tcp, built_tcp) = oneshot::channel();
+        Self::new(transport, socket, |keys, port| {
             let quic = Endpoint::new(Arc::new(transport.endpoint_config(keys)), None, true, None);
             let screen = Box::new(Mutex::new(Screen { quic, acceptor: None, lanes_only: false }));
-            let _reader = AbortOnDropHandle::new(transport.tasks.spawn(read(port.clone(), built)));
-            Role::Listening { routes: Arc::default(), screen, _reader }
+            let mut tasks = vec![transport.tasks.spawn(read(port.clone(), built))];
+            if tcp.is_some() {
+                tasks.push(transport.tasks.spawn(tcp_clients::accept(port.clone(), built_tcp)));
+            }
+            let _tasks = tasks.into_iter().map(AbortOnDropHandle::new).collect();
+            Role::Listening { routes: Arc::default(), screen, tcp, _tasks }
         })
     }
 
@@ -118,26 +109,39 @@ impl Port {
         transport: &Arc<Transport>,
         peer: SocketAddr,
     ) -> Result<Registration> {
-        let doing = || "cannot open a UDP socket".to_owned();
-        let port = Self::new(transport, udp::any_address(peer), doing, |_, _| Role::Dialling)?;
+        let _runtime = transport.runtime.enter();
+        Self::around(transport, bind::to_dial(&transport.settings, udp::any_address(peer))?)
+    }
+
+    /// The same over TCP, once the server has greeted.
+    pub(super) async fn for_dialling_tcp(
+        transport: &Arc<Transport>,
+        peer: SocketAddr,
+    ) -> Result<Registration> {
+        let socket = tcp::Socket::connect(peer).await.map_err(|error| {
+            let port = peer.port();
+            Error::io(format!("no server that accepts TCP is reached on TCP port {port}"), error)
+        })?;
+        Self::around(transport, Socket::Tcp(socket))
+    }
+
+    fn around(transport: &Arc<Transport>, socket: Socket) -> Result<Registration> {
+        let port = Self::new(transport, socket, |_, _| Role::Dialling)?;
         Ok(Registration::new(port, Arc::default(), 0))
     }
 
     fn new(
         transport: &Arc<Transport>,
-        addr: SocketAddr,
-        doing: impl Fn() -> String,
+        socket: Socket,
         role: impl FnOnce(&PortKeys, &Weak<Self>) -> Role,
     ) -> Result<Arc<Self>> {
-        let _runtime = transport.runtime.enter();
-        let failed = |error| Error::io(doing(), error);
-        let socket = Arc::new(bind_socket(&transport.settings, addr).map_err(failed)?);
-        let local_addr = socket.local_addr().map_err(failed)?;
+        let local_addr = socket.local_addr()?;
         let keys = transport.port_keys(local_addr);
         Ok(Arc::new_cyclic(|port| Self {
             transport: transport.clone(),
-            socket,
+            socket: Arc::new(socket),
             local_addr,
+            closed: CancellationToken::new(),
             role: role(&keys, port),
             keys,
         }))
@@ -147,9 +151,12 @@ impl Port {
         self.local_addr
     }
 
-    /// Gives each new connection to `acceptor`. Without one, clients hear nothing and try again.
+    /// Gives each new connection to `acceptor`. `None` closes the port to new clients for good.
     pub(crate) fn set_acceptor(&self, acceptor: Option<Acceptor>) {
         let Role::Listening { screen, .. } = &self.role else { return };
+        if acceptor.is_none() {
+            self.closed.cancel();
+        }
         let config = acceptor.as_ref().map(|_| self.transport.screening_config());
         let mut screen = lock(screen);
         screen.quic.set_server_config(config);
@@ -248,7 +255,7 @@ impl Port {
     ) -> Arrival {
         let inbox = Arc::<Inbox>::default();
         let id = long_header_id(&first.bytes).expect("a first packet has a long header");
-        let (number, evicted) = lock(routes).add(id, inbox.clone());
+        let (number, evicted) = lock(routes).add(Some(id), inbox.clone());
         if let Some(evicted) = evicted {
             evicted.evict();
         }

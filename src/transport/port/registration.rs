@@ -4,7 +4,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
-    task::Context,
+    task::{Context, Poll, ready},
     time::Instant,
 };
 
@@ -26,6 +26,8 @@ pub(in crate::transport) struct Registration {
     /// Before the port, so that the port's address is free once its first socket has closed.
     own: Option<OwnSocket>,
     pub(in crate::transport) port: Arc<Port>,
+    /// The socket of a client that came to a listening port over TCP.
+    tcp: Option<Arc<Socket>>,
     /// What a listening port's reader has sorted out for this connection.
     inbox: Arc<Inbox>,
     /// The connection's number in a listening port's routes.
@@ -38,14 +40,38 @@ pub(in crate::transport) struct Registration {
 
 impl Registration {
     pub(super) fn new(port: Arc<Port>, inbox: Arc<Inbox>, number: u64) -> Self {
-        Self { own: None, port, inbox, number, id: None, read: Vec::new() }
+        Self { own: None, port, tcp: None, inbox, number, id: None, read: Vec::new() }
+    }
+
+    pub(super) fn over_tcp(port: Arc<Port>, inbox: Arc<Inbox>, number: u64, tcp: Socket) -> Self {
+        let mut registration = Self::new(port, inbox, number);
+        registration.tcp = Some(Arc::new(tcp));
+        registration
+    }
+
+    /// The first datagram of a connection over TCP, unless it ends or is evicted first.
+    pub(super) fn poll_first(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Datagram, Instant)>> {
+        while self.read.is_empty() {
+            let is_evicted = self.inbox.take(cx, 0, &mut Vec::new()) == Remainder::Evicted;
+            if is_evicted || self.socket().take_ending().is_some() {
+                return Poll::Ready(None);
+            }
+            ready!(self.socket().clone().poll_recv(cx, &mut self.read));
+        }
+        let now = self.port.transport.settings.network.now();
+        let mut datagrams = self.read.drain(..);
+        let first = datagrams.next();
+        self.inbox.push(datagrams, now);
+        Poll::Ready(first.map(|first| (first, now)))
     }
 
     /// The configuration of the connection's own QUIC endpoint, whose ids lead to its inbox.
     pub(in crate::transport) fn endpoint_config(&self) -> Arc<EndpointConfig> {
         let port = &self.port;
         let mut config = port.transport.endpoint_config(&port.keys);
-        if let Role::Listening { routes, .. } = &port.role {
+        if let Role::Listening { routes, .. } = &port.role
+            && self.tcp.is_none()
+        {
             let routes = routes.clone();
             let keys = port.keys.clone();
             let number = self.number;
@@ -70,19 +96,22 @@ impl Registration {
             return false;
         }
         self.inbox.admit();
-        let buffer = transport.settings.socket_buffer;
-        self.own = OwnSocket::new(&self.port.socket, local_ip, peer, buffer, purpose);
+        if self.tcp.is_none() {
+            let buffer = transport.settings.socket_buffer;
+            self.own = OwnSocket::new(&self.port.socket, local_ip, peer, buffer, purpose);
+        }
         true
     }
 
     /// The socket to send on.
     pub(in crate::transport) fn socket(&self) -> &Arc<Socket> {
-        self.own.as_ref().map_or(&self.port.socket, |own| &own.socket)
+        let own = self.own.as_ref().map(|own| &own.socket);
+        own.or(self.tcp.as_ref()).unwrap_or(&self.port.socket)
     }
 
     /// Whether no other connection's datagrams fill the buffer of its socket.
     pub(in crate::transport) fn has_own_socket(&self) -> bool {
-        self.own.is_some() || matches!(self.port.role, Role::Dialling)
+        self.own.is_some() || self.tcp.is_some() || matches!(self.port.role, Role::Dialling)
     }
 
     /// Notes where the peer is now.
@@ -94,6 +123,9 @@ impl Registration {
 
     /// The network's latest report about packets to `peer`, since the last call.
     pub(in crate::transport) fn take_report(&self, peer: SocketAddr) -> Option<io::Error> {
+        if self.tcp.is_some() {
+            return None;
+        }
         let own = self.own.as_ref().and_then(|own| own.socket.take_report(peer));
         own.or(self.port.socket.take_report(peer))
     }
@@ -152,7 +184,7 @@ impl Registration {
         let mut read = std::mem::take(&mut self.read);
         let mut strays = Vec::new();
         for datagram in read.drain(..) {
-            if self.is_ours(&datagram.bytes) {
+            if self.tcp.is_some() || self.is_ours(&datagram.bytes) {
                 out.push((datagram, now));
             } else {
                 strays.push(datagram);

@@ -51,7 +51,7 @@ pub(super) struct Routes {
 
 struct Route {
     inbox: Arc<Inbox>,
-    first_id: Vec<u8>,
+    first_id: Option<Vec<u8>>,
     issued_ids: VecDeque<IssuedId>,
     admitted: Option<Purpose>,
 }
@@ -74,27 +74,37 @@ impl Routes {
         issued.or_else(|| self.by_first_id.get(id)).cloned()
     }
 
-    /// Adds a connection whose first packet named `first_id`. Returns its number, and the inbox of
-    /// the handshake that must make way for it, if one must.
-    pub(super) fn add(&mut self, first_id: &[u8], inbox: Arc<Inbox>) -> (u64, Option<Arc<Inbox>>) {
-        let mut evicted = None;
-        if self.handshakes.len() >= MAX_HANDSHAKES
-            && let Some(oldest) = self.handshakes.pop_first()
-        {
-            evicted = self.connections.get(&oldest).map(|route| route.inbox.clone());
-        }
+    /// Adds a connection whose first packet named `first_id`, or one over TCP. Returns its number,
+    /// and the inbox of the handshake that must make way for it, if one must.
+    pub(super) fn add(
+        &mut self,
+        first_id: Option<&[u8]>,
+        inbox: Arc<Inbox>,
+    ) -> (u64, Option<Arc<Inbox>>) {
+        let is_crowded = self.handshakes.len() >= MAX_HANDSHAKES;
+        let evicted = if is_crowded { self.evict_oldest(false) } else { None };
         let number = self.next_number;
         self.next_number += 1;
         self.handshakes.insert(number);
-        self.by_first_id.insert(first_id.to_vec(), inbox.clone());
+        if let Some(id) = first_id {
+            self.by_first_id.insert(id.to_vec(), inbox.clone());
+        }
         let route = Route {
             inbox,
-            first_id: first_id.to_vec(),
+            first_id: first_id.map(<[u8]>::to_vec),
             issued_ids: VecDeque::new(),
             admitted: None,
         };
         self.connections.insert(number, route);
         (number, evicted)
+    }
+
+    /// Stops counting the oldest handshake, or the oldest over TCP, and returns its inbox.
+    pub(super) fn evict_oldest(&mut self, over_tcp: bool) -> Option<Arc<Inbox>> {
+        let suits = |number: &&u64| !over_tcp || self.connections[number].first_id.is_none();
+        let oldest = *self.handshakes.iter().find(suits)?;
+        self.handshakes.remove(&oldest);
+        Some(self.connections[&oldest].inbox.clone())
     }
 
     /// Stops counting a connection as a handshake. Returns false if it has been evicted, or if
@@ -114,7 +124,9 @@ impl Routes {
         if let Some(purpose) = route.admitted {
             *self.count_of(purpose) -= 1;
         }
-        self.by_first_id.remove(&route.first_id);
+        if let Some(id) = &route.first_id {
+            self.by_first_id.remove(id);
+        }
         for id in &route.issued_ids {
             self.by_issued_id.remove(id);
         }
@@ -197,7 +209,7 @@ mod tests {
     #[test]
     fn a_connection_is_found_by_its_first_id_and_its_newest_issued_ones_until_it_is_removed() {
         let (mut routes, first) = (Routes::default(), b"\xc0\0\0\0\x01\x03abc payload");
-        let (number, _) = routes.add(b"abc", Arc::default());
+        let (number, _) = routes.add(Some(b"abc"), Arc::default());
         assert!((0..=IDS_KEPT as u64).all(|id| routes.issue(number, id.to_le_bytes())));
         assert!(!routes.issue(number, 1u64.to_le_bytes()));
         assert!(routes.find(first).is_some() && routes.find(&short(1)).is_some());
@@ -212,7 +224,7 @@ mod tests {
     fn the_oldest_handshake_makes_way_and_is_then_not_admitted() {
         let mut routes = Routes::default();
         for index in 0..=MAX_HANDSHAKES {
-            let (_, evicted) = routes.add(&index.to_le_bytes(), Arc::default());
+            let (_, evicted) = routes.add(Some(&index.to_le_bytes()), Arc::default());
             assert_eq!(evicted.is_some(), index == MAX_HANDSHAKES);
         }
         let admitted = [0, 1, 2].map(|number| routes.admit(number, Purpose::Primary, 1));
