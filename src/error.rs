@@ -227,7 +227,7 @@ impl Error {
     }
 
     /// Puts `note` in brackets after the text.
-    #[cfg(any(feature = "graph", feature = "group", feature = "rpc"))]
+    #[cfg(any(feature = "graph", feature = "group", feature = "rpc", feature = "transfer"))]
     pub(crate) fn note(mut self, note: &str) -> Self {
         Arc::make_mut(&mut self.0).message += &format!(" ({note})");
         self

@@ -33,6 +33,8 @@ mod sync;
 mod tensor;
 mod text;
 mod tls;
+#[cfg(feature = "transfer")]
+pub mod transfer;
 mod transport;
 // Public only for the fuzz targets, tests and benchmarks. Outside the compatibility promise.
 #[cfg(not(doc))]

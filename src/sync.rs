@@ -43,11 +43,20 @@ pub(crate) fn bounded(timeout: Duration) -> Duration {
 }
 
 /// Does `work` on a thread for blocking. Once this is polled, the work runs to its end.
-#[cfg(any(feature = "graph", feature = "kv"))]
+#[cfg(any(feature = "graph", feature = "kv", feature = "transfer"))]
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> crate::Result<T> + Send + 'static,
 ) -> crate::Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+    start_blocking(work).await
+}
+
+/// The same, but the work starts now.
+#[cfg(any(feature = "graph", feature = "kv", feature = "transfer"))]
+pub(crate) fn start_blocking<T: Send + 'static>(
+    work: impl FnOnce() -> crate::Result<T> + Send + 'static,
+) -> impl Future<Output = crate::Result<T>> {
+    let started = tokio::task::spawn_blocking(work);
+    async { started.await.map_err(std::io::Error::other)? }
 }
 
 /// A value that tasks can wait on.

@@ -44,24 +44,6 @@ fn write_pem(sandbox: &Sandbox, name: &str) -> String {
     format!("--cert {name}.crt --cert-key {name}.pem --ca {name}.ca")
 }
 
-/// Starts `send` and `recv`, and cuts the path between them once half of `model` has crossed it,
-/// so that the transfer cannot finish before the test acts.
-async fn half_a_transfer(sandbox: &Sandbox) -> (Process, Process) {
-    write_model(sandbox);
-    let (receiver, address) = sandbox.serve("recv --out copy --liveness 3").await;
-    let (server, relay) = (address.parse().unwrap(), UdpSocket::bind("127.0.0.1:0").await.unwrap());
-    let sender = sandbox.start(&format!("send model --to {}", relay.local_addr().unwrap()));
-    let (mut packet, mut client, mut crossed) = (vec![0; 1 << 16], server, 0);
-    while crossed < 4_500_000 {
-        let (len, from) = timeout(PATIENCE, relay.recv_from(&mut packet)).await.unwrap().unwrap();
-        if from != server {
-            (client, crossed) = (from, crossed + len);
-        }
-        relay.send_to(&packet[..len], if from == server { client } else { server }).await.unwrap();
-    }
-    (sender, receiver)
-}
-
 #[tokio::test]
 async fn keygen_writes_a_private_key_and_never_overwrites() {
     let sandbox = Sandbox::new();
@@ -104,7 +86,14 @@ async fn each_mistake_gets_one_line_that_names_it() {
         ("bench --rounds 0", "--rounds"),
         ("bench --via post", "post"),
         ("send absent --to 127.0.0.1:0", "absent"),
-        ("send junk --to 127.0.0.1:0", "junk"),
+        ("send junk", "--to"),
+        ("send junk --to 127.0.0.1:1 --listen 127.0.0.1:0", "--listen"),
+        ("send junk --to 127.0.0.1:1 --to 127.0.0.1:1", "twice"),
+        ("send junk --to 127.0.0.1:1 --base .", "the base is a folder"),
+        ("send junk --listen 127.0.0.1:0 --receivers 0", "1 to 1024"),
+        ("send /dev/null --to 127.0.0.1:1", "regular file"),
+        ("recv --out copy", "--from"),
+        ("ping 127.0.0.1:1 --connect-over quic", "udp or tcp"),
         ("recv --listen 127.0.0.1:0 --out absent/copy", "absent/copy"),
         ("recv --listen 127.0.0.1:0 --out .", "directory"),
         ("ping", "ADDR"),
@@ -225,14 +214,15 @@ async fn bench_reports_a_rate_that_follows_from_its_median() {
 }
 
 #[tokio::test]
-async fn servers_stop_cleanly_on_either_signal() {
+async fn either_signal_stops_a_server_cleanly_and_fails_a_receiver_that_has_nothing() {
     let sandbox = Sandbox::new();
-    for line in ["echo", "recv --out copy"] {
-        for signal in [Signal::INT, Signal::TERM] {
-            let (server, _) = sandbox.serve(line).await;
-            server.signal(signal);
-            server.wait().await.succeeds(&[]);
-        }
+    for signal in [Signal::INT, Signal::TERM] {
+        let (server, _) = sandbox.serve("echo").await;
+        server.signal(signal);
+        server.wait().await.succeeds(&[]);
+        let (receiver, _) = sandbox.serve("recv --out copy").await;
+        receiver.signal(signal);
+        receiver.wait().await.fails(&["interrupted before anything came"]);
     }
     assert_eq!(sandbox.files(), ["cluster.key"]);
 }
@@ -337,38 +327,4 @@ async fn a_header_from_another_writer_keeps_its_spacing_and_order() {
     sandbox.run(&format!("send model --to {address}")).await.succeeds(&["0 tensors"]);
     receiver.wait().await.succeeds(&[]);
     assert_eq!(fs::read(sandbox.path("copy")).unwrap(), file);
-}
-
-#[tokio::test]
-async fn a_killed_sender_leaves_the_older_file_as_it_was() {
-    let sandbox = Sandbox::new();
-    fs::write(sandbox.path("copy"), "an older file").unwrap();
-    let (sender, receiver) = half_a_transfer(&sandbox).await;
-    sender.signal(Signal::KILL);
-    receiver.wait().await.fails(&["127.0.0.1"]);
-    assert_eq!(sandbox.files(), ["cluster.key", "copy", "model"]);
-    assert_eq!(fs::read(sandbox.path("copy")).unwrap(), b"an older file");
-}
-
-#[tokio::test]
-async fn a_killed_receiver_leaves_no_file() {
-    let sandbox = Sandbox::new();
-    let (sender, receiver) = half_a_transfer(&sandbox).await;
-    receiver.signal(Signal::KILL);
-    sender.wait().await.fails(&["127.0.0.1"]);
-    // A file system without unnamed files keeps a hidden one, which nobody can take for the copy.
-    let mut files = sandbox.files();
-    files.retain(|name| !name.starts_with('.'));
-    assert_eq!(files, ["cluster.key", "model"]);
-}
-
-#[tokio::test]
-async fn an_interrupted_transfer_is_a_failure_at_both_ends() {
-    let sandbox = Sandbox::new();
-    let (sender, receiver) = half_a_transfer(&sandbox).await;
-    sender.signal(Signal::INT);
-    receiver.signal(Signal::TERM);
-    sender.wait().await.fails(&["interrupted"]);
-    receiver.wait().await.fails(&["interrupted"]);
-    assert_eq!(sandbox.files(), ["cluster.key", "model"]);
 }

@@ -30,6 +30,34 @@ fn refusal(contents: &[u8]) -> String {
 }
 
 #[test]
+fn every_dtype_of_the_format_is_loaded_as_its_bits_and_saved_again() {
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("model.safetensors");
+    for (dtype, shape, spec, saved_shape) in [
+        ("C64", "3", "c64[3]", "3"),
+        ("F8_E8M0", "2,12", "f8e8m0[2, 12]", "2,12"),
+        ("F8_E4M3FNUZ", "24", "f8e4m3fnuz[24]", "24"),
+        ("F8_E5M2FNUZ", "24", "f8e5m2fnuz[24]", "24"),
+        ("F4", "2,24", "packedf4[2, 12]", "2,24"),
+        ("F4", "16,3", "packedf4[24]", "48"),
+        ("F6_E2M3", "4,8", "packedf6e2m3[4, 6]", "4,8"),
+        ("F6_E3M2", "32", "packedf6e3m2[24]", "32"),
+    ] {
+        let entry =
+            |shape| format!(r#"{{"dtype":"{dtype}","shape":[{shape}],"data_offsets":[0,24]}}"#);
+        let bits = Vec::from_iter(0..24);
+        fs::write(&path, file(&format!(r#"{{"w":{}}}"#, entry(shape)), &bits)).unwrap();
+        let (tensors, metadata) = load(&path).unwrap();
+        let tensor = &tensors[0].1;
+        assert_eq!((&*tensor.spec().to_string(), tensor.as_bytes().unwrap()), (spec, &bits[..]));
+        save(&path, &tensors, &metadata).unwrap();
+        assert!(String::from_utf8_lossy(&fs::read(&path).unwrap()).contains(&entry(saved_shape)));
+    }
+    let partial = [("w", Tensor::zeros(DType::PackedF6E2M3, &[4]).unwrap())];
+    assert!(save(&path, &partial, &Metadata::new()).unwrap_err().to_string().contains("6-bit"));
+}
+
+#[test]
 fn saving_keeps_order_and_metadata_and_aligns_the_data() {
     let mut tensors = Vec::new();
     for name in "u8 f64 bool i8 u16 i16 u32 i32 u64 i64 f16 bf16 f32 f8e4m3 f8e5m2".split(' ') {
@@ -141,7 +169,7 @@ fn other_formats_and_bad_headers_are_explained() {
         (vec![0xff; 16], "not a safetensors file"),
         (file("[]", &[]), "malformed"),
         (file("{}", &[0; 2]), "2 bytes after"),
-        (listing(&[entry("x", "C64", "1", "0,8")]), r#"tensor "x": the dtype C64"#),
+        (listing(&[entry("x", "F4", "3", "0,2")]), r#"tensor "x": 3 floats of 4 bits"#),
         (listing(&[entry("x", "Q9", "1", "0,8")]), "Q9"),
         (listing(&[entry("x", "F32", "1", "8,0")]), "needs 4 bytes"),
         (listing(&[entry("x", "F32", "4294967295,4294967295", "0,8")]), "overflows"),

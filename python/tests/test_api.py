@@ -14,7 +14,7 @@ from processes import run
 
 LISTING = Path(__file__).with_name("api.txt")
 ROOT = Path(__file__).parents[2]
-MODULES = ["", ".aio", ".aio.rpc", ".graph", ".kv", ".queue", ".rpc", ".torch"]
+MODULES = ["", ".aio", ".aio.rpc", ".graph", ".kv", ".queue", ".rpc", ".torch", ".transfer"]
 PROTOCOLS = {"__iter__", "__aiter__", "__enter__", "__aenter__", "__getitem__", "__dlpack__"}
 
 

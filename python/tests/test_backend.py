@@ -231,6 +231,7 @@ def test_a_rank_that_dies_fails_ddps_backward_pass_and_is_named(tmp_path):
 def bad_environment(_link, _rank, store):
     for name, value, words in [
         ("TENSORDUCT_PORTS", "80", "must be a range"),
+        ("TENSORDUCT_TCP", "sure", "must be 0 or 1"),
         ("TENSORDUCT_KEY_FILE", "", "set TENSORDUCT_KEY_FILE"),
     ]:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(td.Error, match=words):

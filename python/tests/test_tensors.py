@@ -124,7 +124,7 @@ class OnGpu:
     "value, words",
     [
         ([1.0], "of type list, and not a tensor"),
-        (np.zeros(2, np.complex64), "complex64"),
+        (np.zeros(2, np.complex128), "complex128"),
         (np.array(["a"]), "dtypes"),
         (np.zeros(2, ">f4"), "byte order"),
         (OnGpu(), "on the device cuda:1"),

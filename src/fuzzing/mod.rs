@@ -6,6 +6,7 @@ mod hosts;
 mod kv;
 mod pipes;
 mod rpc;
+mod tcp;
 mod wire;
 
 /// Asserts a property of the code on arbitrary bytes, and panics if it does not hold.
@@ -25,6 +26,8 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("edge_list", graph::edge_list),
     ("group_packet", crate::group::fuzzing::packet),
     ("group_member", crate::group::fuzzing::member),
+    ("transfer_formats", crate::transfer::fuzzing::formats),
+    ("tcp_frames", tcp::frames),
 ];
 
 /// Runs the target called `name`.

@@ -195,7 +195,7 @@ impl Definition {
             )));
         }
         let bad = |why: String| Err(Error::invalid(format!("table {name:?}: {why}")));
-        if matches!(dtype, DType::Bool | DType::F8E4M3 | DType::F8E5M2) {
+        if matches!(dtype, DType::Bool | DType::F8E4M3 | DType::F8E5M2) || dtype.is_only_carried() {
             return bad(format!("{dtype} is not a numeric dtype"));
         }
         if shape.is_empty() || shape[1..].contains(&0) {

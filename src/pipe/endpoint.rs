@@ -152,7 +152,7 @@ impl Endpoint {
 
     /// A number that nobody else picks. On a simulated network it follows from the seed, the host,
     /// the time and `purpose`, so that a run replays.
-    #[cfg(feature = "group")]
+    #[cfg(any(feature = "group", feature = "transfer"))]
     pub(crate) fn random_id(&self, purpose: impl std::hash::Hash) -> Result<u64> {
         use std::hash::BuildHasher;
         if let Some(seed) = self.config().network.seed() {

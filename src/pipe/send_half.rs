@@ -98,7 +98,7 @@ impl SendHalf {
 
     /// Resolves once fewer than `most` large messages wait for a connection to take them. Credit
     /// allows far more, and whatever is sent next waits behind them all.
-    #[cfg(feature = "group")]
+    #[cfg(any(feature = "group", feature = "transfer"))]
     pub(crate) fn poll_backlog_below(&self, most: usize, cx: &Context<'_>) -> Poll<()> {
         self.pipe.change(|pipe, connection| pipe.poll_backlog_below(most, cx, connection))
     }

@@ -182,7 +182,7 @@ impl SharedTensor {
             DType::BF16 => Self::add_floats::<u16, bf16>,
             DType::F32 => Self::add_floats::<u32, f32>,
             DType::F64 => Self::add_floats::<u64, f64>,
-            dtype @ (DType::Bool | DType::F8E4M3 | DType::F8E5M2) => {
+            dtype => {
                 let message = format!("cannot add {dtype} elements; write the rows instead");
                 return Err(Error::invalid(message));
             }

@@ -52,11 +52,26 @@ pub enum DType {
     F8E4M3 = 14,
     /// An 8-bit float with 5 exponent bits and 2 mantissa bits.
     F8E5M2 = 15,
+    /// A complex number: two `f32`, the real part first. This and the dtypes below are only
+    /// [carried](Self::is_only_carried).
+    C64 = 16,
+    /// An 8-bit power of two, which scales a block of smaller floats.
+    F8E8M0 = 17,
+    /// As `F8E4M3`, with another bias and no negative zero.
+    F8E4M3Fnuz = 18,
+    /// As `F8E5M2`, with another bias, no infinity and no negative zero.
+    F8E5M2Fnuz = 19,
+    /// One byte of packed 4-bit floats (E2M1). The last dimension counts bytes, of two floats each.
+    PackedF4 = 20,
+    /// One byte of packed 6-bit floats (E2M3). The last dimension counts bytes, three for four floats.
+    PackedF6E2M3 = 21,
+    /// The same for E3M2.
+    PackedF6E3M2 = 22,
 }
 
 impl DType {
     /// Every dtype, in the order of their codes.
-    pub(crate) const ALL: [Self; 15] = [
+    pub(crate) const ALL: [Self; 22] = [
         Self::Bool,
         Self::U8,
         Self::I8,
@@ -72,16 +87,31 @@ impl DType {
         Self::F64,
         Self::F8E4M3,
         Self::F8E5M2,
+        Self::C64,
+        Self::F8E8M0,
+        Self::F8E4M3Fnuz,
+        Self::F8E5M2Fnuz,
+        Self::PackedF4,
+        Self::PackedF6E2M3,
+        Self::PackedF6E3M2,
     ];
 
     /// The bytes in one element, which is also the alignment of a tensor's data.
     pub const fn size(self) -> usize {
         match self {
             Self::Bool | Self::U8 | Self::I8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::F8E8M0 | Self::F8E4M3Fnuz | Self::F8E5M2Fnuz => 1,
+            Self::PackedF4 | Self::PackedF6E2M3 | Self::PackedF6E3M2 => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::BF16 => 2,
             Self::U32 | Self::I32 | Self::F32 => 4,
-            Self::U64 | Self::I64 | Self::F64 => 8,
+            Self::U64 | Self::I64 | Self::F64 | Self::C64 => 8,
         }
+    }
+
+    /// Whether tensors of this dtype are only moved and stored, as bytes. Such a dtype has no
+    /// [`Element`](crate::Element) type, and nothing adds or reduces it.
+    pub const fn is_only_carried(self) -> bool {
+        self.code() >= Self::C64.code()
     }
 
     pub(crate) const fn code(self) -> u8 {
@@ -109,6 +139,13 @@ impl DType {
             Self::F64 => "f64",
             Self::F8E4M3 => "f8e4m3",
             Self::F8E5M2 => "f8e5m2",
+            Self::C64 => "c64",
+            Self::F8E8M0 => "f8e8m0",
+            Self::F8E4M3Fnuz => "f8e4m3fnuz",
+            Self::F8E5M2Fnuz => "f8e5m2fnuz",
+            Self::PackedF4 => "packedf4",
+            Self::PackedF6E2M3 => "packedf6e2m3",
+            Self::PackedF6E3M2 => "packedf6e3m2",
         }
     }
 }
@@ -142,7 +179,8 @@ mod tests {
         let names: Vec<_> = (0..=255).filter_map(DType::from_code).map(DType::name).collect();
         assert_eq!(
             names.join(" "),
-            "bool u8 i8 u16 i16 u32 i32 u64 i64 f16 bf16 f32 f64 f8e4m3 f8e5m2"
+            "bool u8 i8 u16 i16 u32 i32 u64 i64 f16 bf16 f32 f64 f8e4m3 f8e5m2 \
+             c64 f8e8m0 f8e4m3fnuz f8e5m2fnuz packedf4 packedf6e2m3 packedf6e3m2"
         );
         for (code, dtype) in (1..).zip(DType::ALL) {
             assert_eq!((dtype.code(), DType::from_code(code)), (code, Some(dtype)));

@@ -5,7 +5,8 @@ use bytemuck::{CheckedBitPattern, NoUninit, Pod, Zeroable, checked};
 use super::DType;
 use crate::{Error, Result};
 
-/// A Rust type that a tensor can hold. There is one for each [`DType`], and the trait is sealed.
+/// A Rust type that a tensor can hold. There is one for each [`DType`] but those that are
+/// [only carried](DType::is_only_carried), and the trait is sealed.
 ///
 /// ```
 /// use tensorduct::{DType, Element, half::bf16};
@@ -91,6 +92,9 @@ pub(super) fn cast_mut<T: Element>(dtype: DType, bytes: &mut [u8]) -> Result<&mu
 }
 
 fn check<T: Element>(dtype: DType, bytes: &[u8]) -> Result<()> {
+    if dtype.is_only_carried() {
+        return Err(Error::invalid(format!("the tensor holds {dtype}; read it as bytes")));
+    }
     if dtype != T::DTYPE {
         return Err(Error::invalid(format!(
             "the tensor holds {dtype}, not {}; ask for {dtype} elements",

@@ -46,7 +46,7 @@ impl TensorMut {
     }
 
     /// For memory that this crate allocated, which is always the host's.
-    #[cfg(any(feature = "group", feature = "kv"))]
+    #[cfg(any(feature = "group", feature = "kv", feature = "transfer"))]
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.buffer.bytes()[self.offset..][..self.spec.byte_len()]

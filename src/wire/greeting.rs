@@ -54,6 +54,9 @@ impl Hello {
     /// No other connection fills the speaker's socket buffer.
     pub const OWN_SOCKET: u64 = 16;
 
+    /// The speaker knows the dtypes that are [only carried](crate::DType::is_only_carried).
+    pub const CARRIED_DTYPES: u64 = 32;
+
     /// A hello with no capabilities, no token and an unknown socket buffer.
     pub fn new(limits: Limits, budget: u64, pipes: u32) -> Self {
         Self {

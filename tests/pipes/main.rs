@@ -21,6 +21,7 @@ mod runtimes;
 mod same_host;
 #[cfg(target_os = "linux")]
 mod sockets;
+mod tcp;
 
 use common::{Cluster, ms};
 use tensorduct::{Config, Endpoint, Listener, Message, Pipe, Tensor};

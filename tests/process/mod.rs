@@ -93,8 +93,7 @@ impl Sandbox {
     /// As `serve`, in a shell that has run `setup`.
     pub async fn serve_after(&self, setup: &str, line: &str) -> (Process, String) {
         let mut server = self.start_after(setup, &format!("{line} --listen 127.0.0.1:0"));
-        let mut first = String::new();
-        timeout(PATIENCE, server.stdout.read_line(&mut first)).await.unwrap().unwrap();
+        let first = server.line().await;
         match first.trim_end().strip_prefix("listening on ") {
             Some(address) => (server, address.to_owned()),
             None => panic!("`{line}` printed {first:?}: {:?}", server.wait().await),
@@ -111,6 +110,13 @@ impl Process {
 
     pub fn id(&self) -> u32 {
         self.child.id().unwrap()
+    }
+
+    /// The next line of its standard output.
+    pub async fn line(&mut self) -> String {
+        let mut line = String::new();
+        timeout(PATIENCE, self.stdout.read_line(&mut line)).await.unwrap().unwrap();
+        line
     }
 
     pub fn signal(&self, signal: Signal) {

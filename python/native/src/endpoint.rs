@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::{prelude::*, types::PyDict};
-use tensorduct::{Config, Congestion, Credentials, Limits};
+use tensorduct::{Carrier, Config, Congestion, Credentials, Limits};
 
 use crate::{
     arguments::Settings,
@@ -21,6 +21,16 @@ const MAX_THREADS: i64 = 1024;
 
 #[pyclass(frozen)]
 pub struct Endpoint(pub Handle<tensorduct::Endpoint>);
+
+struct PythonCarrier(Carrier);
+
+impl<'py> FromPyObject<'_, 'py> for PythonCarrier {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        object.to_string().parse().map(Self).or_raise()
+    }
+}
 
 #[derive(FromPyObject)]
 enum CredentialFiles {
@@ -114,6 +124,8 @@ fn config(keywords: &Bound<'_, PyDict>) -> PyResult<Config> {
         .set("socket_buffer", Config::socket_buffer)?
         .set("lanes", Config::lanes)?
         .set("shared_memory", Config::shared_memory)?
+        .set("accept_tcp", Config::accept_tcp)?
+        .set("connect_over", |config, PythonCarrier(carrier)| config.connect_over(carrier))?
         .set("ports", |config, [first, last]: [u16; 2]| config.ports(first..=last))?
         .set("allow", |config, names: Vec<String>| {
             config.authorize(move |peer| names.iter().any(|name| is_known_as(peer, name)))

@@ -32,6 +32,7 @@ mod queue;
 mod rpc;
 mod shared_tensor;
 mod tensor;
+mod transfer;
 
 use std::{
     ffi::OsString,
@@ -71,6 +72,7 @@ mod _native {
         run_command,
         shared_tensor::SharedTensor,
         tensor::Tensor,
+        transfer::{TransferIncoming, TransferReceiver, TransferSender},
     };
 }
 

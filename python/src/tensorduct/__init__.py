@@ -1,14 +1,14 @@
 """Moves tensors between processes and datacenters over encrypted QUIC.
 
-An `Endpoint` holds the credentials. Pipes, groups, `rpc`, `queue`, `kv` and `graph` all start from
-one. Their calls block, and `tensorduct.aio` has pipes and RPC for asyncio. `tensorduct.torch` holds
-all that knows PyTorch.
+An `Endpoint` holds the credentials. Pipes, groups, `rpc`, `queue`, `transfer`, `kv` and `graph` all
+start from one. Their calls block, and `tensorduct.aio` has pipes and RPC for asyncio.
+`tensorduct.torch` holds all that knows PyTorch.
 """
 
 import importlib
 from types import ModuleType
 
-from . import graph, kv, queue, rpc
+from . import graph, kv, queue, rpc, transfer
 from ._cluster import Address, Hosts, Peer, Rank, generate_key
 from ._endpoint import Endpoint, Listener
 from ._errors import (
@@ -86,6 +86,7 @@ __all__ = [
     "kv",
     "queue",
     "rpc",
+    "transfer",
 ]
 
 

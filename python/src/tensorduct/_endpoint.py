@@ -33,6 +33,8 @@ class BaseEndpoint:
         lanes: int | None = None,
         threads: int | None = None,
         shared_memory: bool = True,
+        accept_tcp: bool = False,
+        connect_over: Literal["udp", "tcp"] | None = None,
         congestion: Literal["model", "cubic"] = "model",
         memory_budget: int | None = None,
         endpoint_memory_budget: int | None = None,
@@ -51,7 +53,8 @@ class BaseEndpoint:
         `allow` lists the only peers to accept, by a name in their certificate or by their key's
         fingerprint. `liveness` is how many seconds a peer may be silent. `ports` is the first and
         the last UDP port to use. By default there is a thread for every two cores, up to 8, and as
-        many `lanes` as help. docs/pipes.md describes the other settings.
+        many `lanes` as help. With `accept_tcp`, its ports also take clients whose UDP is blocked.
+        docs/pipes.md describes the other settings.
         """
         if congestion not in ("model", "cubic"):
             raise InvalidInput(f'congestion must be "model" or "cubic", not {congestion!r}')
@@ -64,6 +67,8 @@ class BaseEndpoint:
             "ports": ports,
             "lanes": lanes,
             "shared_memory": shared_memory,
+            "accept_tcp": accept_tcp,
+            "connect_over": connect_over,
             "memory_budget": memory_budget,
             "endpoint_memory_budget": endpoint_memory_budget,
             "queue_bytes": queue_bytes,

@@ -2,6 +2,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Generic, Self, TypeAlias, TypeVar, final
 
+from ._errors import Error
 from ._message import TensorLike
 
 _T = TypeVar("_T")
@@ -10,6 +11,7 @@ _Target: TypeAlias = tuple[str, str | None]
 _Ids: TypeAlias = TensorLike | Sequence[int]
 _Named: TypeAlias = Sequence[tuple[str, TensorLike]]
 _Keywords: TypeAlias = Mapping[str, Any]
+_Summary: TypeAlias = tuple[int, int, int, int, int]
 _Done: TypeAlias = Future[object]
 
 PeerFields: TypeAlias = tuple[str, list[str], str | None]
@@ -17,6 +19,7 @@ Outgoing: TypeAlias = tuple[_Named, bytes | bytearray, str | None]
 Incoming: TypeAlias = tuple[list[tuple[str, Tensor]], bytes]
 Described: TypeAlias = tuple[list[tuple[str, str, list[int]]], bytes]
 OutcomeFields: TypeAlias = tuple[list[int], list[int], list[Tensor]]
+Version: TypeAlias = _Path | _Named
 RuleFields: TypeAlias = tuple[str, list[float], str]
 
 __version__: str
@@ -387,3 +390,48 @@ class Store:
     def create_from(self, domain: str, name: str, values: TensorLike) -> Future[SharedTensor]: ...
     def barrier(self, timeout: float) -> _Done: ...
     def close(self) -> _Done: ...
+
+@final
+class TransferSender:
+    @staticmethod
+    def dial(
+        endpoint: Endpoint, version: Version, base: Version | None, to: list[_Target]
+    ) -> Future[TransferSender]: ...
+    @staticmethod
+    def listen(
+        endpoint: Endpoint, version: Version, base: Version | None, address: str, count: int
+    ) -> Future[TransferSender]: ...
+    @property
+    def address(self) -> str | None: ...
+    def progress(self) -> tuple[int, int]: ...
+    def next_outcome(self) -> Future[tuple[str, _Summary | None, Error | None] | None]: ...
+    def close(self) -> _Done: ...
+
+@final
+class TransferReceiver:
+    @staticmethod
+    def open(
+        endpoint: Endpoint,
+        address: _Target,
+        dials: bool,
+        limits: tuple[int | None, int | None],
+        relay: bool,
+    ) -> Future[TransferReceiver]: ...
+    @property
+    def address(self) -> str | None: ...
+    def check_destination(self, path: _Path) -> _Done: ...
+    def accept(self) -> Future[TransferIncoming]: ...
+    def close(self) -> _Done: ...
+
+@final
+class TransferIncoming:
+    @property
+    def sender(self) -> PeerFields: ...
+    @property
+    def is_tensors(self) -> bool: ...
+    @property
+    def items(self) -> int: ...
+    def progress(self) -> tuple[int, int]: ...
+    def save(self, path: _Path) -> Future[_Summary]: ...
+    def tensors(self, held: _Named) -> Future[tuple[list[tuple[str, Tensor]], _Summary]]: ...
+    def refuse(self, reason: str) -> _Done: ...

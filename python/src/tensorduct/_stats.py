@@ -24,6 +24,7 @@ class Stats:
     data_path: Literal["network", "shared memory"] = "network"
     shared_bytes_sent: int = 0
     shared_bytes_received: int = 0
+    carrier: Literal["udp", "tcp"] = "udp"
 
 
 @dataclass(frozen=True)

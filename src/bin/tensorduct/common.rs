@@ -68,7 +68,7 @@ pub(crate) struct Serving {
     pub(crate) listen: Address,
     /// Also stop when standard input closes, so that a parent's death ends this process
     #[arg(long, hide = true)]
-    until_eof: bool,
+    pub(crate) until_eof: bool,
 }
 
 impl Node {

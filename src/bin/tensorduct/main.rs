@@ -50,10 +50,10 @@ enum Command {
     Echo(echo::Args),
     /// Time the echo of a tensor
     Bench(bench::Args),
-    /// Send a safetensors file
-    Send(transfer::SendArgs),
-    /// Receive one safetensors file
-    Recv(transfer::RecvArgs),
+    /// Send a file or a folder to one receiver or many
+    Send(transfer::send::Args),
+    /// Receive a file or a folder
+    Recv(transfer::recv::Args),
     /// Check the way to a server
     Ping(ping::Args),
     /// Show how a host file is read
@@ -107,8 +107,8 @@ fn run(cli: Cli) -> Result<()> {
             Command::Keygen(args) => keygen::run(&args),
             Command::Echo(args) => echo::run(args).await,
             Command::Bench(args) => bench::run(args).await,
-            Command::Send(args) => transfer::send(args).await,
-            Command::Recv(args) => transfer::recv(args).await,
+            Command::Send(args) => transfer::send::run(args).await,
+            Command::Recv(args) => transfer::recv::run(args).await,
             Command::Ping(args) => ping::run(args).await,
             Command::Kv(command) => kv::run(command).await,
             Command::Graph(command) => graph::run(command).await,

@@ -43,7 +43,7 @@ impl ReduceOp {
             Self::Mean => dtype == DType::Bool,
             _ => false,
         };
-        if is_undefined {
+        if is_undefined || dtype.is_only_carried() {
             return Err(Error::invalid(format!("there is no {self} of {dtype} elements")));
         }
         Ok(())
@@ -137,6 +137,7 @@ pub(super) fn reduce(op: ReduceOp, parts: &[Tensor]) -> Result<Tensor> {
         dtype @ (DType::F32 | DType::F16 | DType::BF16 | DType::F8E4M3 | DType::F8E5M2) => {
             narrow(reduce_f32(op, &mut parts.iter().cloned().map(widen))?, dtype)
         }
+        dtype => return Err(Error::invalid(format!("there is no {op} of {dtype} elements"))),
     })
 }
 

@@ -59,7 +59,7 @@ pub(super) fn ours(context: &EndpointContext, token: Token, lease: Option<&Lease
     let config = &context.config;
     let mut hello =
         Hello::new(config.limits, lease.map_or(0, Lease::first_credit), config.pipes_allowed());
-    hello.capabilities = Hello::CREDIT_NOTICES | Hello::LONG_PATHS;
+    hello.capabilities = Hello::CREDIT_NOTICES | Hello::LONG_PATHS | Hello::CARRIED_DTYPES;
     hello.largest_budget = Some(config.memory_budget);
     hello.long_path_budget = Some(config.long_path_budget);
     hello.token = token;

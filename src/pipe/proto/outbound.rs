@@ -90,7 +90,7 @@ impl Outbound {
     }
 
     /// Resolves once fewer than `most` messages have stripes that no connection has taken.
-    #[cfg(feature = "group")]
+    #[cfg(any(feature = "group", feature = "transfer"))]
     pub(super) fn poll_backlog_below(
         &mut self,
         most: usize,

@@ -54,7 +54,7 @@ impl PipeState {
     }
 
     /// See [`Outbound::poll_backlog_below`].
-    #[cfg(feature = "group")]
+    #[cfg(any(feature = "group", feature = "transfer"))]
     pub(crate) fn poll_backlog_below(
         &mut self,
         most: usize,

@@ -99,6 +99,13 @@ impl PipeRef {
     /// Makes a message ready to be committed, unless it is over the peer's limits.
     pub(in crate::pipe) fn prepare(&self, message: Message) -> Result<Outgoing> {
         message.descriptor().check(&self.session.limits).map_err(|error| self.name_peer(error))?;
+        if !self.session.takes_carried_dtypes
+            && let Some((_, tensor)) = message.tensors().find(|it| it.1.dtype().is_only_carried())
+        {
+            let dtype = tensor.dtype();
+            let text = format!("its release has no dtype {dtype}; upgrade it, or send bytes as u8");
+            return Err(self.name_peer(Error::invalid(text)));
+        }
         Ok(Outgoing::new(message))
     }
 

@@ -29,6 +29,7 @@ pub(in crate::pipe) struct Session {
     pub(in crate::pipe) peer: Peer,
     /// What the peer accepts.
     pub(in crate::pipe) limits: Limits,
+    pub(in crate::pipe) takes_carried_dtypes: bool,
     /// A permit for each further pipe that the server allows. Closed when the session ends.
     slots: Semaphore,
     closed: CancellationToken,
@@ -48,6 +49,7 @@ impl Session {
         Self {
             peer,
             limits: theirs.limits,
+            takes_carried_dtypes: theirs.has(Hello::CARRIED_DTYPES),
             slots: Semaphore::new(theirs.pipes.clamp(1, 1 << 16) as usize),
             closed: CancellationToken::new(),
             state: Mutex::new(State::new(

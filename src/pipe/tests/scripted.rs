@@ -117,6 +117,16 @@ impl Script {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_dtype_that_the_peer_does_not_know_fails_at_the_sender_and_the_pipe_goes_on() {
+    let mut script = Script::new().await;
+    let (_, mut pipe) = script.open(&[]).await;
+    let complex = Tensor::zeros(crate::DType::C64, &[1]).unwrap();
+    let error = pipe.send(Message::new().with_tensor("x", complex)).await.unwrap_err();
+    assert_says(&error, ErrorKind::InvalidInput, "no dtype c64");
+    pipe.send(Message::new()).await.unwrap();
+}
+
 fn sevens(stripes: usize) -> Message {
     Message::new().with_tensor("x", Tensor::from(vec![7u8; stripes * STRIPE]))
 }

@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use super::{
     Metadata,
-    json::{Listing, METADATA_KEY, file_dtype, our_dtype},
+    json::{Listing, METADATA_KEY},
+    specs,
 };
 use crate::{Error, ErrorKind, Result, TensorSpec};
 
@@ -79,7 +80,7 @@ impl Header {
                     "the name {name:?} is reserved; rename the tensor"
                 )));
             }
-            let (dtype, shape) = (file_dtype(spec.dtype()), spec.shape().to_vec());
+            let (dtype, shape) = specs::to_file(&spec)?;
             listing.tensors.push((name, TensorInfo { dtype, shape, data_offsets: (0, 0) }));
             placed.push((data_order(&spec), position, spec.byte_len()));
         }
@@ -180,7 +181,7 @@ impl fmt::Debug for Header {
 
 impl Entry {
     fn new(name: &str, info: &TensorInfo, position: usize) -> Result<Self> {
-        let spec = TensorSpec::new(our_dtype(info.dtype)?, &info.shape)?;
+        let spec = specs::from_file(info.dtype, &info.shape)?;
         let (start, end) = info.data_offsets;
         if end.checked_sub(start) != Some(spec.byte_len()) {
             return Err(Error::invalid(format!(

@@ -5,11 +5,11 @@
 
 use std::fmt;
 
-use ::safetensors::tensor::{Dtype, TensorInfo};
+use ::safetensors::tensor::TensorInfo;
 use serde::{Deserializer as _, Serialize, Serializer, de, ser::SerializeMap};
 
 use super::Metadata;
-use crate::{DType, Error, Result};
+use crate::{Error, Result};
 
 pub(super) const METADATA_KEY: &str = "__metadata__";
 
@@ -69,32 +69,4 @@ impl Serialize for Listing {
         }
         map.end()
     }
-}
-
-pub(super) fn file_dtype(dtype: DType) -> Dtype {
-    match dtype {
-        DType::Bool => Dtype::BOOL,
-        DType::U8 => Dtype::U8,
-        DType::I8 => Dtype::I8,
-        DType::U16 => Dtype::U16,
-        DType::I16 => Dtype::I16,
-        DType::U32 => Dtype::U32,
-        DType::I32 => Dtype::I32,
-        DType::U64 => Dtype::U64,
-        DType::I64 => Dtype::I64,
-        DType::F16 => Dtype::F16,
-        DType::BF16 => Dtype::BF16,
-        DType::F32 => Dtype::F32,
-        DType::F64 => Dtype::F64,
-        DType::F8E4M3 => Dtype::F8_E4M3,
-        DType::F8E5M2 => Dtype::F8_E5M2,
-    }
-}
-
-pub(super) fn our_dtype(dtype: Dtype) -> Result<DType> {
-    DType::ALL.into_iter().find(|&ours| file_dtype(ours) == dtype).ok_or_else(|| {
-        Error::invalid(format!(
-            "the dtype {dtype:?} is not supported; convert it, or store it as U8"
-        ))
-    })
 }

@@ -20,10 +20,11 @@
 mod header;
 mod json;
 mod reader;
+mod specs;
 mod staged;
 mod writer;
 
-#[cfg(feature = "kv")]
+#[cfg(any(feature = "kv", feature = "transfer"))]
 pub(crate) use staged::{Staged, sync_directory};
 
 use std::{collections::BTreeMap, fs, path::Path};

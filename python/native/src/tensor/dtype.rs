@@ -1,12 +1,12 @@
 //! Dtypes as NumPy, PyTorch and DLPack name them.
 
-use dlpark::ffi::DLDataType;
+use dlpark::ffi::{DLDataType, DLDataTypeCode};
 use pyo3::prelude::*;
 use tensorduct::DType;
 
 use crate::error::invalid;
 
-const DTYPES: [(DType, &str, DLDataType); 15] = [
+const DTYPES: [(DType, &str, DLDataType); 22] = [
     (DType::Bool, "bool", DLDataType::BOOL),
     (DType::U8, "uint8", DLDataType::U8),
     (DType::I8, "int8", DLDataType::I8),
@@ -22,7 +22,19 @@ const DTYPES: [(DType, &str, DLDataType); 15] = [
     (DType::F64, "float64", DLDataType::F64),
     (DType::F8E4M3, "float8_e4m3fn", DLDataType::F8E4M3FN),
     (DType::F8E5M2, "float8_e5m2", DLDataType::F8E5M2),
+    (DType::C64, "complex64", DLDataType::C64),
+    (DType::F8E8M0, "float8_e8m0fnu", byte_of(DLDataTypeCode::FLOAT8_E8M0FNU)),
+    (DType::F8E4M3Fnuz, "float8_e4m3fnuz", byte_of(DLDataTypeCode::FLOAT8_E4M3FNUZ)),
+    (DType::F8E5M2Fnuz, "float8_e5m2fnuz", byte_of(DLDataTypeCode::FLOAT8_E5M2FNUZ)),
+    (DType::PackedF4, "float4_e2m1fn_x2", DLDataType::new(DLDataTypeCode::FLOAT4_E2M1FN, 4, 2)),
+    // No framework has these, so they are exported as bytes.
+    (DType::PackedF6E2M3, "packed_float6_e2m3fn", DLDataType::U8),
+    (DType::PackedF6E3M2, "packed_float6_e3m2fn", DLDataType::U8),
 ];
+
+const fn byte_of(code: DLDataTypeCode) -> DLDataType {
+    DLDataType::scalar(code, 8)
+}
 
 /// A dtype that Python gives by its name, or as NumPy's or PyTorch's own object.
 pub struct PythonDType(pub DType);

@@ -17,6 +17,7 @@ from .. import Endpoint, Group, InvalidInput, TimedOut
 
 ADDRESS_VARIABLE = "TENSORDUCT_ADDRESS"
 PORTS_VARIABLE = "TENSORDUCT_PORTS"
+TCP_VARIABLE = "TENSORDUCT_TCP"
 
 
 class Node:
@@ -32,7 +33,7 @@ class Node:
                 f"{PORTS_VARIABLE} sets the ports"
             )
         is_ipv6 = ":" in host
-        self.endpoint = Endpoint(ports=_ports())
+        self.endpoint = Endpoint(ports=_ports(), accept_tcp=_accepts_tcp())
         # It keeps the port between one group and the next.
         self.listener = self.endpoint.listen("[::]:0" if is_ipv6 else "0.0.0.0:0")
         port = self.listener.address.rpartition(":")[2]
@@ -96,6 +97,13 @@ def _ports() -> tuple[int, int] | None:
     if not found or not 0 < int(found[1]) <= int(found[2]) < 65536:
         raise InvalidInput(f"{PORTS_VARIABLE} must be a range such as 30050-30099, not {text!r}")
     return int(found[1]), int(found[2])
+
+
+def _accepts_tcp() -> bool:
+    text = os.environ.get(TCP_VARIABLE, "").strip()
+    if text not in ("", "0", "1"):
+        raise InvalidInput(f"{TCP_VARIABLE} must be 0 or 1, not {text!r}")
+    return text == "1"
 
 
 def _own_address(store: Any) -> str:
