@@ -305,7 +305,7 @@ fn extension_fields_are_skipped() {
 fn malformed_entries_are_refused() {
     let ask = |entries: &[Vec<u8>]| decode(&raw_ask(entries));
     refused(ask(&[raw_entry(b"", 0, &[])]), Protocol, "dtype 0");
-    refused(ask(&[raw_entry(b"", 16, &[])]), Protocol, "dtype 16");
+    refused(ask(&[raw_entry(b"", 23, &[])]), Protocol, "dtype 23");
     refused(ask(&[vec![0, 0, 2, 1, 0, 0, 0]]), Protocol, "f16 is for f32, not u8");
     refused(ask(&[vec![0, 0, 12, 4, 0, 0, 0]]), Protocol, "encoding 4");
     refused(ask(&[raw_entry(b"\xff", 2, &[])]), Protocol, "UTF-8");

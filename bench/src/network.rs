@@ -78,6 +78,13 @@ impl Network {
         })
     }
 
+    /// The same network, on which no UDP packet leaves the server.
+    pub fn without_udp(self) -> Result<Self> {
+        let server = self.server_prefix.last().context("the server has no namespace")?;
+        ip(&format!("-n {server} rule add ipproto udp blackhole"))?;
+        Ok(self)
+    }
+
     /// The share of packets that an emulated link dropped at its queue, in the worse direction.
     pub fn finish(self) -> Result<Option<f64>> {
         let Some(mut link) = self.link else { return Ok(None) };

@@ -17,6 +17,7 @@ use futures::future::BoxFuture;
 use crate::worker::Job;
 
 /// Pipes with one setting changed. Only `SHARED` may use shared memory, which is not encrypted.
+pub const ACCEPTS_TCP: &str = "tensorduct --tcp";
 pub const INT8: &str = "tensorduct int8";
 pub const LANES: &str = "tensorduct 16 lanes";
 pub const POSTED: &str = "tensorduct posted";
@@ -25,6 +26,7 @@ pub const SMALL_BUFFERS: &str = "tensorduct 208 KiB";
 
 static CONTENDERS: &[Contender] = &[
     Contender::new::<pipe::PipePeer>("tensorduct"),
+    Contender::new::<pipe::PipePeer>(ACCEPTS_TCP),
     Contender::new::<pipe::PipePeer>(INT8),
     Contender::new::<pipe::PipePeer>(LANES),
     Contender::new::<pipe::PipePeer>(POSTED),

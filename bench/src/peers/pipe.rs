@@ -6,7 +6,7 @@ use tensorduct::{
     ClusterKey, Config, Credentials, DType, Encoding, Endpoint, Message, Pipe, Tensor, TensorMut,
 };
 
-use super::{INT8, LANES, POSTED, Peer, SHARED, SMALL_BUFFERS};
+use super::{ACCEPTS_TCP, INT8, LANES, POSTED, Peer, SHARED, SMALL_BUFFERS};
 use crate::worker::{Job, announce};
 use crate::workload::{Pattern, receipt};
 
@@ -99,6 +99,7 @@ pub fn server_endpoint(job: &Job) -> Result<Endpoint> {
 
 pub fn endpoint(job: &Job) -> Result<Endpoint> {
     let config = match &*job.contender {
+        ACCEPTS_TCP => Config::default().accept_tcp(true),
         LANES => Config::default().lanes(16),
         SMALL_BUFFERS => Config::default().socket_buffer(208 << 10),
         _ => Config::default(),

@@ -4,7 +4,7 @@ use super::pipes::{OURS, beat, echo, posted};
 use super::rpc;
 use crate::case::{Bar, Case, Entry, Unit};
 use crate::network::Network;
-use crate::peers::{INT8, LANES};
+use crate::peers::{ACCEPTS_TCP, INT8, LANES};
 use crate::worker::Flavor;
 use crate::workload::{Pattern, Workload};
 
@@ -35,6 +35,13 @@ pub fn cases() -> Vec<Case> {
     let mut lossy =
         case("lossy", "40 MB echo at 1 Gbit/s, 100 ms, 1% loss", || Network::wan("lossy", "bbr"));
     lossy.bars.push(beat("tonic", 1.05));
+    let blocked = Case {
+        entries: Entry::each(&[ACCEPTS_TCP, "rustls"], large),
+        bars: vec![Bar::Speed { of: ACCEPTS_TCP, over: "rustls", at_least: Some(0.9) }],
+        ..case("udp-blocked", "40 MB echo on region, with UDP blocked", || {
+            Network::wan("region", "bbr")?.without_udp()
+        })
+    };
     let finds_lanes = || Bar::Round { number: 4, of: OURS, over: "rustls", at_least: 5.0 };
     let capped = Case {
         entries: Entry::each(
@@ -91,6 +98,7 @@ pub fn cases() -> Vec<Case> {
     };
     vec![
         region,
+        blocked,
         case("ocean", "40 MB echo at 1 Gbit/s, 100 ms, 0.01% loss", || {
             Network::wan("ocean", "bbr")
         }),

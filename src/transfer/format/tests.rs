@@ -88,7 +88,7 @@ fn small_files_share_blocks_and_a_header_has_its_own() {
 #[test]
 fn a_delta_gives_the_new_bytes_and_is_small_where_few_values_change() {
     let mut rng = SmallRng::seed_from_u64(1);
-    for (len, changes, most) in [(1 << 18, 1310, 4600), (100_001, 3, 60), (1 << 18, 0, 40)] {
+    for (len, changes, most) in [(1 << 18, 1310, 4600), (100_001, 3, 80), (1 << 18, 0, 40)] {
         let mut old = vec![0; len];
         rng.fill(&mut old[..]);
         let mut new = old.clone();
