@@ -51,7 +51,12 @@ pub struct TransferSender {
 #[pymethods]
 impl TransferSender {
     #[staticmethod]
-    fn dial(endpoint: &Endpoint, version: Given<'_>, base: Option<Given<'_>>, to: Vec<Target>) -> PyResult<Future> {
+    fn dial(
+        endpoint: &Endpoint,
+        version: Given<'_>,
+        base: Option<Given<'_>>,
+        to: Vec<Target>,
+    ) -> PyResult<Future> {
         let source = source(version, base)?;
         let addresses = Target::addresses(to)?;
         let network = endpoint.0.network()?;
@@ -134,7 +139,10 @@ impl TransferReceiver {
             let [items, bytes] = [limits.0, limits.1].map(|limit| limit.unwrap_or(u64::MAX));
             let receiver = receiver.max_items(items).max_bytes(bytes).relay(relay);
             let address = receiver.local_addr().map(|addr| addr.to_string());
-            Ok(Self { receiver: Handle::new(Closable::new("receiver", receiver), network), address })
+            Ok(Self {
+                receiver: Handle::new(Closable::new("receiver", receiver), network),
+                address,
+            })
         })
     }
 
@@ -186,7 +194,8 @@ impl TransferIncoming {
     }
 
     fn save(&self, path: PathBuf) -> PyResult<Future> {
-        self.incoming.run(|offer| async { Ok(summary_fields(take(offer).await?.save(path).await?)) })
+        self.incoming
+            .run(|offer| async { Ok(summary_fields(take(offer).await?.save(path).await?)) })
     }
 
     fn tensors(&self, held: Named<'_>) -> PyResult<Future> {

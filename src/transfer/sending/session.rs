@@ -25,8 +25,9 @@ const READ_AHEAD_AMONG_PEERS: usize = 2;
 /// With some congestion windows, what may be unconfirmed. A lossy link needs four.
 const LEAST_UNCONFIRMED: u64 = 8 << 20;
 
-/// The most hashes in one message.
-const HASHES_AT_ONCE: usize = 4096;
+/// The most hashes in one message. The first must fit in a new connection's first window, or the first
+/// block waits a round trip more.
+const HASHES_AT_ONCE: usize = 128;
 
 /// How often a task with nothing to send looks for blocks that other receivers are late with.
 const LOOK: Duration = Duration::from_millis(50);

@@ -89,6 +89,8 @@ impl Port {
     pub(crate) fn bind(transport: &Arc<Transport>, addr: SocketAddr) -> Result<Arc<Self>> {
         let _runtime = transport.runtime.enter();
         let (socket, tcp) = bind::to_listen(&transport.settings, addr)?;
+        // A process's first random bytes take 35 ms, which the first client would have to wait.
+        let _ = aws_lc_rs::rand::fill(&mut [0]);
         // The tasks start when these are dropped, since they cannot reach a port that is half built.
         let (_building, built) = oneshot::channel();
         let (_building_tcp, built_tcp) = oneshot::channel();

@@ -32,6 +32,9 @@ const FEW_ENTRIES: usize = 64;
 /// A write of this size is started on its way to the disk at once, so that little is left at the end.
 const LARGE_WRITE: usize = 128 << 10;
 
+/// After so many bytes of those, one of them waits for the disk, which empties the disk's own cache.
+const FLUSH_BYTES: usize = 16 << 20;
+
 pub(in crate::transfer) struct DiskStaging {
     manifest: Arc<Manifest>,
     /// Given up once the version is in place. Until then, no write can outlast its lock.
@@ -40,6 +43,8 @@ pub(in crate::transfer) struct DiskStaging {
     root: RwLock<PathBuf>,
     target: PathBuf,
     leftovers: Vec<bool>,
+    /// The bytes since the last flush. It is locked during one.
+    unflushed: Mutex<usize>,
     /// The entries that are old files under a second name, and what those were when they were read.
     kept: Mutex<Vec<(usize, Stamp)>>,
 }
@@ -83,6 +88,7 @@ impl DiskStaging {
             root: RwLock::new(root),
             target,
             leftovers,
+            unflushed: Mutex::default(),
             kept: Mutex::default(),
         };
         staging.make_directories()?;
@@ -213,6 +219,13 @@ impl Staging for DiskStaging {
             // Linux starts to write these pages, and since they are not clean, it keeps them.
             let len = NonZeroU64::new(bytes.len() as u64);
             let _ = rustix::fs::fadvise(&file, offset, len, rustix::fs::Advice::DontNeed);
+            if let Ok(mut unflushed) = self.unflushed.try_lock() {
+                *unflushed += bytes.len();
+                if *unflushed >= FLUSH_BYTES {
+                    *unflushed = 0;
+                    file.sync_data().map_err(|error| self.writing(entry, error))?;
+                }
+            }
         }
         Ok(())
     }

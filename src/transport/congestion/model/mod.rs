@@ -43,6 +43,14 @@ use super::{
 /// now. A flow that uses less has no need of more.
 const SLOW_START_MIN_USE: f64 = 0.5;
 
+/// On a long path with an empty queue, slow start triples a window that is smaller than this, about as
+/// BBR's start does (`BBR.StartupPacingGain` is 2.77). That saves two round trips, and what it may
+/// overshoot beyond doubling is under 1 MiB.
+const TRIPLED_WINDOW: f64 = (2 << 20) as f64;
+
+/// On a shorter path those two round trips are not worth any overshoot.
+const LONG_PATH: Duration = Duration::from_millis(50);
+
 /// The share of the window that is kept when slow start ends.
 ///
 /// The window has nearly doubled in the round trip that the news of a queue took to arrive, so half
@@ -148,7 +156,7 @@ pub(super) struct Model {
 /// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Phase {
-    /// The window doubles in each round trip.
+    /// The window doubles in each round trip, or at first triples.
     SlowStart,
     /// The window follows the measured rate.
     Cruise,
@@ -244,7 +252,7 @@ impl Model {
 
         if self.phase == Phase::SlowStart {
             if was_in_flight >= self.window * SLOW_START_MIN_USE {
-                self.window += acked;
+                self.window += acked * self.slow_start_gain();
             }
             if self.round_trip.queue() > self.cruising_queue() && sent >= self.phase_started {
                 self.end_slow_start(now);
@@ -321,6 +329,17 @@ impl Model {
         let recently = now.saturating_sub(self.round() * ROUNDS_COUNTED_AFTER_SILENCE);
         self.ignore_loss_until = sent.max(recently);
         self.last_idle = now;
+    }
+
+    /// What each acknowledged byte adds to the window.
+    fn slow_start_gain(&self) -> f64 {
+        let is_first = self.phase_started.is_zero();
+        let is_long = self.round_trip.min() >= LONG_PATH;
+        if is_first && is_long && self.window < TRIPLED_WINDOW && self.queue_is_empty() {
+            2.0
+        } else {
+            1.0
+        }
     }
 
     fn end_slow_start(&mut self, now: Duration) {

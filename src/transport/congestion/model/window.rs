@@ -97,7 +97,10 @@ impl Model {
         let time = if min < SHORT_PATH { min } else { min + self.round_trip.queue() };
         let held_by_path = self.peak.rate() * time.as_secs_f64();
         let limit = if held_by_path < self.peer_buffer {
-            self.peer_buffer.max(held_by_path * SMALL_PATH_GAIN)
+            // What is on a longer path is not in the buffer, so both may be full.
+            let on_the_way =
+                if min < SHORT_PATH { 0.0 } else { self.peak.rate() * min.as_secs_f64() };
+            (self.peer_buffer + on_the_way).max(held_by_path * SMALL_PATH_GAIN)
         } else {
             held_by_path * LARGE_PATH_GAIN
         };
