@@ -29,7 +29,7 @@ mod stats;
 mod tests;
 
 pub use context::Config;
-#[cfg(feature = "rpc")]
+#[cfg(any(feature = "rpc", feature = "transfer"))]
 pub(crate) use context::ServiceTasks;
 pub(crate) use context::shut_down;
 pub use duplex::Pipe;
