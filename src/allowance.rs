@@ -32,13 +32,14 @@ impl Drop for Allowed {
     }
 }
 
+/// How many files the process may open.
 #[cfg(unix)]
-fn most_files() -> Option<u64> {
+pub(crate) fn most_files() -> Option<u64> {
     rustix::process::getrlimit(rustix::process::Resource::Nofile).current
 }
 
 #[cfg(not(unix))]
-fn most_files() -> Option<u64> {
+pub(crate) fn most_files() -> Option<u64> {
     None
 }
 

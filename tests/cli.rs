@@ -93,6 +93,7 @@ async fn each_mistake_gets_one_line_that_names_it() {
         ("send junk --listen 127.0.0.1:0 --receivers 0", "1 to 1024"),
         ("send /dev/null --to 127.0.0.1:1", "regular file"),
         ("recv --out copy", "--from"),
+        ("recv --out copy --listen 127.0.0.1:0 --exec ./absent", "no program"),
         ("ping 127.0.0.1:1 --connect-over quic", "udp or tcp"),
         ("recv --listen 127.0.0.1:0 --out absent/copy", "absent/copy"),
         ("recv --listen 127.0.0.1:0 --out .", "directory"),
@@ -222,7 +223,7 @@ async fn either_signal_stops_a_server_cleanly_and_fails_a_receiver_that_has_noth
         server.wait().await.succeeds(&[]);
         let (receiver, _) = sandbox.serve("recv --out copy").await;
         receiver.signal(signal);
-        receiver.wait().await.fails(&["interrupted before anything came"]);
+        receiver.wait().await.fails(&["interrupted before a version was in place"]);
     }
     assert_eq!(sandbox.files(), ["cluster.key"]);
 }

@@ -120,6 +120,7 @@ async fn a_receiver_that_stays_takes_each_version_and_runs_its_program_with_no_s
         assert!(receiver.line().await.starts_with("received 1 file"));
         assert_eq!(receiver.line().await, format!("1 {step}\n"));
     }
+    // The last program may not have ended yet, and is then left running.
     receiver.signal(Signal::TERM);
     let ended = receiver.wait().await;
     assert!(ended.status.success() && ended.stderr.contains("limit of 5"), "{ended:?}");
@@ -139,4 +140,34 @@ async fn a_receiver_can_dial_and_a_program_that_fails_fails_it() {
     assert!(report["bytes_sent"].as_u64().unwrap() < LEN as u64 / 50, "{report}");
     sender.wait().await.succeeds(&[]);
     assert_eq!(listing(&sandbox.path("copy")), listing(&sandbox.path("next")));
+}
+
+#[tokio::test]
+async fn strangers_over_tcp_leave_a_receiver_the_files_that_it_needs() {
+    let sandbox = sandbox();
+    let (receiver, address) = sandbox.serve_after("ulimit -n 100", "recv --out copy --tcp").await;
+    let mut strangers = Vec::new();
+    for _ in 0..150 {
+        let stranger = tokio::net::TcpStream::connect(&address).await.unwrap();
+        stranger.readable().await.unwrap();
+        strangers.push(stranger);
+    }
+    sandbox.run(&format!("send model --to {address}")).await.succeeds(&[]);
+    receiver.wait().await.succeeds(&["received"]);
+}
+
+#[tokio::test]
+async fn a_signal_once_every_block_has_come_does_not_hide_the_outcome() {
+    let sandbox = Sandbox::new();
+    fs::create_dir(sandbox.path("model")).unwrap();
+    // Putting so many in place takes a while.
+    (0..3000).for_each(|number| write(sandbox.path(&format!("model/{number}")), ""));
+    let (receiver, address) = sandbox.serve("recv --out copy --keep --exec echo").await;
+    let sender = sandbox.start(&format!("send model --to {address}"));
+    while !sandbox.path(".copy.tensorduct/new/0").exists() && !sandbox.path("copy").exists() {
+        tokio::time::sleep(ms(1)).await;
+    }
+    receiver.signal(Signal::TERM);
+    receiver.wait().await.succeeds(&["received 3000 files", "/copy\n"]);
+    sender.wait().await.succeeds(&[]);
 }

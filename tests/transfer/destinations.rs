@@ -85,6 +85,44 @@ async fn only_what_a_transfer_put_there_and_nobody_changed_is_ever_deleted() {
 }
 
 #[tokio::test]
+async fn the_users_own_directories_and_a_folder_that_has_not_changed_stay_the_same_directories() {
+    let host = Host::new();
+    write(host.path("copy/logs/today/log"), "mine");
+    write(host.path("model/empty"), "");
+    let inode = |name| fs::metadata(host.path(name)).unwrap().ino();
+    let logs = ["copy/logs", "copy/logs/today"].map(inode);
+    for (step, changes) in [("one", true), ("one", false), ("two", true)] {
+        write(host.path("model/sub/step"), step);
+        let before = inode("copy");
+        host.send("model", "copy").await;
+        assert_eq!(
+            (inode("copy") != before, ["copy/logs", "copy/logs/today"].map(inode)),
+            (changes, logs)
+        );
+    }
+    fs::remove_file(host.path("model/empty")).unwrap();
+    host.send("model", "copy").await;
+    assert_eq!(
+        names(&host.path("copy")),
+        ["logs", "logs/today", "logs/today/log", "sub", "sub/step"]
+    );
+}
+
+#[tokio::test]
+async fn a_record_of_an_exchange_that_cannot_be_read_moves_nothing() {
+    let host = Host::new();
+    write(host.path("copy/old"), "old");
+    write(host.path(".copy.tensorduct/new/new"), "new");
+    write(host.path(".copy.tensorduct/next"), "damaged");
+    fails(
+        check_destination(host.path("copy")).await,
+        ErrorKind::InvalidInput,
+        &["next", "damaged"],
+    );
+    assert_eq!(names(&host.path("copy")), ["old"]);
+}
+
+#[tokio::test]
 async fn what_cannot_be_replaced_is_refused_before_any_block_and_stays_as_it_was() {
     let host = Host::new();
     write(host.path("model/sub/weights"), "new");
@@ -98,10 +136,11 @@ async fn what_cannot_be_replaced_is_refused_before_any_block_and_stays_as_it_was
     for (from, to, words) in [
         ("model", "file", "it is a file"),
         ("file", "a", "it is a directory"),
+        ("file", "new/", "add a file name"),
         ("model", "a", "has a directory there"),
         ("model", "b", "has a file there"),
         ("model", "c", "has a directory there"),
-        ("model", "absent/copy", "No such file"),
+        ("model", "absent/copy", "must exist"),
     ] {
         let (sender, mut receiver) = host.start(host.source(from).await).await;
         let incoming = receiver.accept().await.unwrap();

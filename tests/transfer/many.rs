@@ -39,6 +39,7 @@ impl Fleet {
         tokio::spawn(async move {
             let (got, _) = receiver.accept().await?.into_tensors(held).await?;
             assert!(got[0].1 == weights);
+            assert!(got.into_iter().all(|(_, tensor)| tensor.try_into_mut().is_ok()));
             std::future::pending::<Result<()>>().await
         });
     }
@@ -144,6 +145,38 @@ async fn receivers_that_dial_pass_blocks_on_and_none_is_offered_a_version_twice(
         }
     };
     tokio::join!(join_all(receivers), sending);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dialler_that_is_silent_or_has_come_before_takes_no_receivers_place() {
+    let fleet = Fleet { weights: bf16(random(1, 10)), ..Fleet::new() };
+    let address = format!("{}:1", fleet.cluster.ip(1));
+    let sender =
+        Sender::listen(&fleet.cluster.endpoint(1), fleet.source(), &address, 2).await.unwrap();
+    let endpoint = fleet.cluster.endpoint(2);
+    let _silent = endpoint.connect_service(&address, "tensorduct.transfer").await.unwrap();
+    let take = async |name| {
+        Receiver::dial(&endpoint, &address)?.name(name).accept().await?.into_tensors([]).await
+    };
+    let began = Instant::now();
+    take("a").await.unwrap();
+    fails(take("a").await, ErrorKind::Closed, &["already"]);
+    take("b").await.unwrap();
+    assert!(sender.finish().await.is_ok() && began.elapsed() < ms(1000));
+}
+
+#[tokio::test]
+async fn a_receiver_is_told_that_its_sender_has_stopped_and_a_sender_that_a_server_is_no_receiver()
+{
+    let host = Host::new();
+    let (sender, mut receiver) = host.start(host.source("cluster.key").await).await;
+    let incoming = receiver.accept().await.unwrap();
+    drop(sender);
+    fails(incoming.save(host.path("copy")).await, ErrorKind::Aborted, &["sender has stopped"]);
+
+    let other = host.endpoint.listen("127.0.0.1:0").await.unwrap();
+    let sender = Sender::dial(&host.endpoint, host.source("cluster.key").await, other.local_addr());
+    fails(sender.unwrap().finish().await, ErrorKind::NotFound, &["no receiver"]);
 }
 
 #[tokio::test]

@@ -124,7 +124,7 @@ async fn a_source_that_changes_fails_and_leaves_the_old_version() {
 async fn a_change_after_the_hashing_that_leaves_the_time_alone_is_caught_by_the_hash() {
     let host = Host::new();
     let file = host.path("weights");
-    write(&file, random(1, MB));
+    write(&file, random(1, 40 * MB));
     let (first, second) = (
         Receiver::listen(&host.endpoint, "127.0.0.1:0"),
         Receiver::listen(&host.endpoint, "127.0.0.1:0"),
@@ -135,12 +135,28 @@ async fn a_change_after_the_hashing_that_leaves_the_time_alone_is_caught_by_the_
     receivers[0].accept().await.unwrap().save(host.path("early")).await.unwrap();
 
     let time = fs::metadata(&file).unwrap().modified().unwrap();
-    fs::write(&file, random(2, MB)).unwrap();
+    fs::write(&file, random(2, 40 * MB)).unwrap();
     fs::File::options().write(true).open(&file).unwrap().set_modified(time).unwrap();
     let late = receivers[1].accept().await.unwrap().save(host.path("late")).await;
     fails(late, ErrorKind::Aborted, &["does not match its hash"]);
     fails(sender.finish().await, ErrorKind::Aborted, &["1 of 2 receivers failed"]);
     assert_eq!(host.sandbox.files(), ["cluster.key", "early", "weights"]);
+}
+
+#[tokio::test]
+async fn a_shard_that_is_added_after_the_hashing_fails_the_receivers_that_are_not_done() {
+    let host = Host::new();
+    write(host.path("model/first"), "first");
+    let source = host.source("model").await;
+    let mut sender = Sender::listen(&host.endpoint, source, "127.0.0.1:0", 2).await.unwrap();
+    let address = sender.local_addr().unwrap();
+    let take = async |name| {
+        Receiver::dial(&host.endpoint, address)?.accept().await?.save(host.path(name)).await
+    };
+    take("early").await.unwrap();
+    sender.next_outcome().await.unwrap().result.unwrap();
+    write(host.path("model/second"), "second");
+    fails(take("late").await, ErrorKind::Aborted, &["model/second", "changed"]);
 }
 
 #[tokio::test]

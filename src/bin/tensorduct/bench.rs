@@ -163,7 +163,11 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
         (_, 1) => "encrypted, on 1 lane".to_owned(),
         (_, lanes) => format!("encrypted, on {lanes} lanes"),
     };
-    let over = if stats.carrier() == Carrier::Tcp { ", over TCP" } else { "" };
+    let over = if stats.carrier() == Carrier::Tcp && path == DataPath::Network {
+        ", over TCP"
+    } else {
+        ""
+    };
     say(format!("{count} verified echoes of {} bytes, {how}{over}", args.bytes))?;
     say(format!("round trip: {:.3} ms median, {:.3} ms p99", p50 * 1e3, p99 * 1e3))?;
     say(format!("throughput: {:.1} MB/s ({:.1} MB/s in the first round)", rate(p50), rate(first)))

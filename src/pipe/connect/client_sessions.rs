@@ -139,7 +139,7 @@ impl Error {
                 let port = address.port();
                 let text = format!(
                     "no answer; check that the server is running, and that UDP port {port} is open \
-                     to it, or the TCP port if it accepts TCP"
+                     to it; if UDP is blocked, have the server accept TCP (--tcp)"
                 );
                 Self::new(ErrorKind::Unreachable, text)
             }

@@ -65,7 +65,7 @@ pub(in crate::transfer) enum Packet {
     },
     /// With those of the next blocks.
     Hashes,
-    /// All hashes have been sent, and the source stayed the same while they were made.
+    /// All hashes have been sent, and the source is still as it was after the last block was read.
     Sealed,
     Peer {
         peer: u32,
@@ -79,9 +79,9 @@ pub(in crate::transfer) enum Packet {
     },
 
     // To the sender.
-    /// From a receiver that dials, with the id of the last transfer that it was offered.
+    /// From a receiver that dials, with what tells it from others at its IP address.
     Hello {
-        last: Option<u64>,
+        name: String,
     },
     /// With the port on which it serves the other receivers.
     Accepted {

@@ -139,7 +139,7 @@ fn packets_are_pinned() {
             Packet::Fetch { peer: 1, blocks: vec![(2, true)] },
             b"\x81\xa5fetch\x82\xa4peer\x01\xa6blocks\x91\x92\x02\xc3",
         ),
-        (Packet::Hello { last: None }, b"\x81\xa5hello\x81\xa4last\xc0"),
+        (Packet::Hello { name: "n".into() }, b"\x81\xa5hello\x81\xa4name\xa1n"),
         (Packet::Accepted { port: Some(5) }, b"\x81\xa8accepted\x81\xa4port\x05"),
         (
             Packet::Checked(vec![(Verdict::Held, 1), (Verdict::Delta, 2), (Verdict::Whole, 3)]),

@@ -159,6 +159,10 @@ impl Incoming {
             error = tasks.stopping() => Err(error),
             gathered = self.gather(prepare, &mut serving) => gathered,
         };
+        // Tensors go to the caller, who may write them.
+        if self.is_tensors() {
+            serving = None;
+        }
         let committed = async {
             let (staging, counts) = gathered?;
             Ok((blocking(move || commit(&staging)).await?, counts))

@@ -6,7 +6,17 @@ mod peers;
 mod session;
 mod version;
 
-use std::{fmt, future::poll_fn, net::SocketAddr, path::Path, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    future::poll_fn,
+    net::SocketAddr,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 pub use incoming::Incoming;
 use incoming::{Home, Protocol, abort};
@@ -49,10 +59,11 @@ enum Meeting {
         listener: Listener,
         first_release: Listener,
     },
-    /// With the id of the last transfer that was offered.
     Dial {
         address: Address,
-        last: Option<u64>,
+        name: String,
+        /// Once a sender has, it is no failure to find one that has nothing more.
+        has_offered: bool,
     },
 }
 
@@ -85,7 +96,20 @@ impl Receiver {
     ///
     /// If a sender has other receivers, this one listens for them on a free port meanwhile.
     pub fn dial(endpoint: &Endpoint, address: impl ToAddress) -> Result<Self> {
-        Ok(Self::new(endpoint, None, Meeting::Dial { address: address.to_address()?, last: None }))
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let name = format!("{:x}", endpoint.random_id(("receiver", COUNT.fetch_add(1, Relaxed)))?);
+        let meeting = Meeting::Dial { address: address.to_address()?, name, has_offered: false };
+        Ok(Self::new(endpoint, None, meeting))
+    }
+
+    /// Sets what tells this receiver, if it dials, from others at its IP address. A sender counts a name
+    /// once, so a program that restarts under its old name takes no other's place. By default it is random.
+    #[must_use]
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        if let Meeting::Dial { name: ours, .. } = &mut self.meeting {
+            *ours = name.into();
+        }
+        self
     }
 
     /// Refuses a version of more than `count` files or tensors. None has over a million.
@@ -134,8 +158,8 @@ impl Receiver {
             let Some(mut incoming) = greeted.map_err(ended)?? else { continue };
             if let Protocol::Blocks(terms) = &mut incoming.protocol {
                 terms.relays &= self.relays;
-                if let Meeting::Dial { last, .. } = &mut self.meeting {
-                    *last = Some(terms.token.id);
+                if let Meeting::Dial { has_offered, .. } = &mut self.meeting {
+                    *has_offered = true;
                 }
             }
             return self.within_limits(incoming);
@@ -176,7 +200,9 @@ impl Receiver {
         let home = self.home.clone();
         let tasks = home.endpoint.service_tasks();
         Ok(AbortOnDropHandle::new(match &mut self.meeting {
-            Meeting::Dial { address, last } => tasks.spawn(ask(home, address.clone(), *last)),
+            Meeting::Dial { address, name, has_offered } => {
+                tasks.spawn(ask(home, address.clone(), name.clone(), *has_offered))
+            }
             Meeting::Listen { listener, first_release } => tokio::select! {
                 biased;
                 pipe = listener.accept() => tasks.spawn(hear(home, pipe?, false)),
@@ -214,15 +240,20 @@ impl fmt::Debug for Receiver {
 }
 
 /// Dials a sender. One that has offered its version already, or is leaving, offers nothing.
-async fn ask(home: Home, address: Address, last: Option<u64>) -> Result<Option<Incoming>> {
+async fn ask(
+    home: Home,
+    address: Address,
+    name: String,
+    has_offered: bool,
+) -> Result<Option<Incoming>> {
     let (mut send, mut recv) = home.endpoint.connect_service(&address, SERVICE).await?.split();
     let first = async {
-        send.send(Packet::Hello { last }.encode()).await?;
+        send.send(Packet::Hello { name }.encode()).await?;
         recv.recv().await?.ok_or_else(|| Error::protocol("it offers nothing").with_peer(&address))
     };
     match first.await {
         Ok(first) => read_offer(home, send, recv, first, false).await,
-        Err(error) if last.is_none() || is_lasting(&error) => Err(error),
+        Err(error) if !has_offered || is_lasting(&error) => Err(error),
         Err(_) => {
             sleep(ASK_AGAIN).await;
             Ok(None)

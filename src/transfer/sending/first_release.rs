@@ -51,8 +51,7 @@ pub(super) async fn send(
         offset += len;
         shared.note_held(number, offset);
     }
-    let contents = source.contents.clone();
-    blocking(move || contents.check_unchanged()).await?;
+    shared.check_source().await?;
     pipe.finish();
     let unconfirmed =
         || Error::protocol("the receiver did not confirm the file").with_peer(address);

@@ -11,7 +11,7 @@ use super::{Source, shared::Shared};
 use crate::{
     Config, Result,
     pipe::ServiceTasks,
-    sync::{blocking, lock, start_blocking},
+    sync::{lock, start_blocking},
     transfer::format::{Hashes, hash},
 };
 
@@ -49,16 +49,12 @@ async fn hash_all(shared: &Shared) -> Result<()> {
             let source = source.clone();
             batches.push_back(start_blocking(move || hash_blocks(&source, batch)));
         } else if let Some(hashes) = batches.next().await {
-            lock(&shared.hashed).hashes.extend(hashes?);
+            lock(&shared.hashed).extend(hashes?);
             shared.wake_all();
         } else {
             shared.wake_hashing.notified().await;
         }
     }
-    let contents = source.contents.clone();
-    blocking(move || contents.check_unchanged()).await?;
-    lock(&shared.hashed).is_sealed = true;
-    shared.wake_all();
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! The end that has the version.
 
 mod block_set;
+mod diallers;
 mod first_release;
 mod hashing;
 mod schedule;
@@ -10,20 +11,20 @@ mod source;
 
 use std::{fmt, net::SocketAddr, sync::Arc};
 
+use diallers::Diallers;
 use futures::future::Either;
 use shared::Shared;
 pub use source::Source;
 use tokio::{
     sync::{Mutex, mpsc},
     task::JoinSet,
-    time::timeout,
 };
 
 use super::{
-    format::{FIRST_RELEASE_SERVICE, Packet, SERVICE},
+    format::{FIRST_RELEASE_SERVICE, SERVICE},
     summary::{Progress, Summary},
 };
-use crate::{Address, Endpoint, Error, ErrorKind, Listener, Pipe, Result, ToAddress, wire::Reason};
+use crate::{Address, Endpoint, Error, ErrorKind, Pipe, Result, ToAddress};
 
 /// The most receivers of one transfer.
 const MAX_RECEIVERS: usize = 1024;
@@ -54,7 +55,7 @@ pub struct Outcome {
 /// How one receiver is met.
 enum Meeting {
     Dial(Address),
-    Accept(Arc<Mutex<Listener>>),
+    Accept(Arc<Mutex<Diallers>>),
 }
 
 impl Sender {
@@ -81,7 +82,7 @@ impl Sender {
     }
 
     /// Listens on `address`, and sends to the first `count` receivers that dial it, each as soon as
-    /// it comes.
+    /// it comes. One that comes again under the same [name](super::Receiver::name) is turned away.
     ///
     /// # Cancel safety
     ///
@@ -95,8 +96,9 @@ impl Sender {
         check_count(count)?;
         let listener = endpoint.listen_service(address, SERVICE).await?;
         let local_addr = Some(listener.local_addr());
-        let listener = Arc::new(Mutex::new(listener));
-        let meetings = (0..count).map(|_| Meeting::Accept(listener.clone())).collect();
+        let diallers = Diallers::new(listener, endpoint.config().liveness_timeout);
+        let diallers = Arc::new(Mutex::new(diallers));
+        let meetings = (0..count).map(|_| Meeting::Accept(diallers.clone())).collect();
         Ok(Self { local_addr, ..Self::start(endpoint, source, meetings)? })
     }
 
@@ -187,7 +189,9 @@ async fn serve(
 ) {
     let (meet, address) = match meeting {
         Meeting::Dial(address) => (Either::Left(dial(&endpoint, address.clone())), Some(address)),
-        Meeting::Accept(listener) => (Either::Right(accept(&endpoint, &shared, listener)), None),
+        Meeting::Accept(diallers) => {
+            (Either::Right(async move { diallers.lock().await.next().await }), None)
+        }
     };
     let mut receiver = address.as_ref().map(Address::to_string).unwrap_or_default();
     let mut relaying = None;
@@ -202,6 +206,9 @@ async fn serve(
             }
             (Err(error), Some(address)) if is_first_release(&error) => {
                 first_release::send(&endpoint, &shared, number, address).await
+            }
+            (Err(error), Some(_)) if lacks_service(&error) => {
+                Err(error.context("it is no receiver of transfers"))
             }
             (Err(error), _) => Err(error),
         }
@@ -218,30 +225,11 @@ async fn dial(endpoint: &Endpoint, address: Address) -> Result<Pipe> {
     endpoint.connect_service(address, SERVICE).await
 }
 
-/// The next receiver that has not been offered this version.
-async fn accept(
-    endpoint: &Endpoint,
-    shared: &Shared,
-    listener: Arc<Mutex<Listener>>,
-) -> Result<Pipe> {
-    let mut listener = listener.lock().await;
-    loop {
-        let mut pipe = listener.accept().await?;
-        let Ok(Ok(first)) = timeout(endpoint.config().liveness_timeout, pipe.recv()).await else {
-            continue;
-        };
-        let reason = match Packet::expect(first) {
-            Ok((Packet::Hello { last }, _)) if last != Some(shared.token.id) => return Ok(pipe),
-            Ok((Packet::Hello { .. }, _)) => {
-                Reason::new(ErrorKind::Closed, "there is no later version")
-            }
-            _ => Reason::new(ErrorKind::Refused, "it is a sender too, and waits for a receiver"),
-        };
-        pipe.split().0.abort_with(reason);
-    }
+fn lacks_service(error: &Error) -> bool {
+    error.kind() == ErrorKind::NotFound && error.message().contains(SERVICE)
 }
 
 /// A server that lacks a service lists those that it has.
 fn is_first_release(error: &Error) -> bool {
-    error.kind() == ErrorKind::NotFound && error.message().contains(FIRST_RELEASE_SERVICE)
+    lacks_service(error) && error.message().contains(FIRST_RELEASE_SERVICE)
 }

@@ -84,6 +84,8 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
+        let text = "the sender has stopped; what has come is kept if it is on disk, so send again";
+        self.send.abort_with(Reason::new(ErrorKind::Aborted, text));
         self.shared.schedule(|schedule| schedule.remove(self.number, Instant::now()));
         self.shared.wake_hashing.notify_one();
     }
@@ -138,10 +140,11 @@ async fn write(shared: &Shared, number: usize, send: &mut SendHalf) -> Result<()
     send.send(offer.encode_with(source.encoded_manifest.clone())).await?;
 
     let read_ahead = if has_peers { READ_AHEAD_AMONG_PEERS } else { READ_AHEAD_ALONE };
-    let mut announced = Announced::default();
+    let mut announced = 0;
+    let mut is_sealed = false;
     let mut reads = FuturesOrdered::new();
     loop {
-        while let Some(message) = announced.next(shared, has_base) {
+        while let Some(message) = next_hashes(shared, &mut announced) {
             send.send(message).await?;
         }
         for order in shared.schedule(|schedule| schedule.take_orders(number)) {
@@ -161,6 +164,13 @@ async fn write(shared: &Shared, number: usize, send: &mut SendHalf) -> Result<()
             }));
         }
         let is_idle = reads.is_empty();
+        if is_idle && !is_sealed && shared.schedule(|schedule| schedule.has_dealt_all(number)) {
+            is_sealed = true;
+            match shared.check_source().await {
+                Ok(()) => send.send(Packet::Sealed.encode()).await?,
+                Err(error) => shared.fail(error),
+            }
+        }
         let next = poll_fn(|cx| {
             ready!(send.poll_backlog_below(read_ahead, cx));
             reads.poll_next_unpin(cx)
@@ -182,21 +192,10 @@ async fn write(shared: &Shared, number: usize, send: &mut SendHalf) -> Result<()
     }
 }
 
-/// What a receiver has been told of the hashes.
-#[derive(Default)]
-struct Announced {
-    count: usize,
-    is_sealed: bool,
-}
-
-impl Announced {
-    fn next(&mut self, shared: &Shared, has_base: bool) -> Option<Message> {
-        let hashed = lock(&shared.hashed);
-        if let Some(hashes) = hashed.hashes[self.count..].chunks(HASHES_AT_ONCE).next() {
-            self.count += hashes.len();
-            return Some(Packet::Hashes.encode_with(Hashes::encode(hashes, has_base)));
-        }
-        let was_sealed = std::mem::replace(&mut self.is_sealed, hashed.is_sealed);
-        (hashed.is_sealed && !was_sealed).then(|| Packet::Sealed.encode())
-    }
+/// The message with the hashes that follow the first `announced`, if any have been made.
+fn next_hashes(shared: &Shared, announced: &mut usize) -> Option<Message> {
+    let hashed = lock(&shared.hashed);
+    let hashes = hashed[*announced..].chunks(HASHES_AT_ONCE).next()?;
+    *announced += hashes.len();
+    Some(Packet::Hashes.encode_with(Hashes::encode(hashes, shared.source.base.is_some())))
 }

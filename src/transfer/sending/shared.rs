@@ -1,6 +1,9 @@
 //! What the tasks of one transfer share.
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{
+    Mutex, OnceLock,
+    atomic::{AtomicU64, Ordering::SeqCst},
+};
 
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
@@ -8,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Source, schedule::Schedule};
 use crate::{
     Endpoint, Error, Result,
-    sync::lock,
+    sync::{blocking, lock},
     transfer::{
         format::{Hashes, Token},
         summary::Progress,
@@ -19,7 +22,11 @@ pub(super) struct Shared {
     pub(super) source: Source,
     pub(super) token: Token,
     pub(super) progress: Progress,
-    pub(super) hashed: Mutex<Hashed>,
+    /// Those of the first blocks.
+    pub(super) hashed: Mutex<Vec<Hashes>>,
+    /// How many checks of the source have begun, and the number of the last that passed.
+    checks: AtomicU64,
+    checking: tokio::sync::Mutex<u64>,
     schedule: Mutex<Schedule>,
     /// For each receiver: wakes its task, and how many of its bytes `progress` has counted.
     pub(super) receivers: Vec<(Notify, Mutex<u64>)>,
@@ -29,13 +36,6 @@ pub(super) struct Shared {
     failed: CancellationToken,
 }
 
-#[derive(Default)]
-pub(super) struct Hashed {
-    /// Those of the first blocks.
-    pub(super) hashes: Vec<Hashes>,
-    pub(super) is_sealed: bool,
-}
-
 impl Shared {
     pub(super) fn new(endpoint: &Endpoint, source: Source, receivers: usize) -> Result<Self> {
         let random = |part: u8| endpoint.random_id(("transfer", part));
@@ -43,6 +43,8 @@ impl Shared {
             token: Token { id: random(0)?, secret: [random(1)?, random(2)?] },
             progress: Progress::new(source.bytes() * receivers as u64),
             hashed: Mutex::default(),
+            checks: AtomicU64::new(0),
+            checking: Default::default(),
             schedule: Mutex::new(Schedule::new(source.manifest.clone(), receivers, Instant::now())),
             receivers: (0..receivers).map(|_| Default::default()).collect(),
             wake_hashing: Notify::new(),
@@ -76,6 +78,19 @@ impl Shared {
         let before = std::mem::replace(&mut *lock(&self.receivers[receiver].1), bytes);
         self.progress.add(bytes.saturating_sub(before));
         self.wake_hashing.notify_one();
+    }
+
+    /// Fails if the source has changed since it was listed. Callers that wait together share a check.
+    pub(super) async fn check_source(&self) -> Result<()> {
+        let before = self.checks.load(SeqCst);
+        let mut passed = self.checking.lock().await;
+        if *passed <= before {
+            let number = self.checks.fetch_add(1, SeqCst) + 1;
+            let contents = self.source.contents.clone();
+            blocking(move || contents.check_unchanged()).await?;
+            *passed = number;
+        }
+        Ok(())
     }
 
     /// Ends the transfer for every receiver that is not done.

@@ -36,16 +36,14 @@ impl MemoryStaging {
         Ok(Self { manifest, slots })
     }
 
-    /// The tensors, once every block has been written.
+    /// Takes the tensors out, once every block has been written.
     pub(in crate::transfer) fn commit(&self) -> Result<Vec<(String, Tensor)>> {
         let tensors = self.slots.iter().enumerate().map(|(entry, slot)| {
-            let mut slot = lock(slot);
-            let tensor = match std::mem::take(&mut *slot) {
+            let tensor = match std::mem::take(&mut *lock(slot)) {
                 Slot::Empty => TensorMut::zeroed(self.spec(entry).clone())?.freeze(),
                 Slot::Filling(tensor) => tensor.freeze(),
                 Slot::Whole(tensor) => tensor,
             };
-            *slot = Slot::Whole(tensor.clone());
             Ok((String::from_utf8_lossy(&self.manifest.entries()[entry].name).into_owned(), tensor))
         });
         tensors.collect()

@@ -21,7 +21,7 @@ pub(super) trait Staging: Send + Sync {
     /// Whether an earlier attempt has left bytes of `entry` here.
     fn has_leftovers(&self, entry: usize) -> bool;
 
-    /// It also works once the version is in place.
+    /// On disk, it also works once the version is in place.
     fn read(&self, entry: usize, offset: u64, out: &mut [u8]) -> Result<()>;
 
     fn write(&self, entry: usize, offset: u64, bytes: &[u8]) -> Result<()>;

@@ -19,6 +19,7 @@ pub(in crate::transport) struct Hints {
     /// How many of the next bytes to send twice.
     twice: AtomicU64,
     bypass: AtomicBool,
+    is_lane: AtomicBool,
     acknowledged: AtomicU64,
     acknowledged_bytes: AtomicU64,
     received: AtomicU64,
@@ -34,6 +35,14 @@ impl Hints {
     /// The size of the peer's socket buffer, or 0 until its hello says.
     pub(super) fn peer_buffer(&self) -> u64 {
         self.peer_buffer.load(Relaxed)
+    }
+
+    pub(in crate::transport) fn set_lane(&self) {
+        self.is_lane.store(true, Relaxed);
+    }
+
+    pub(super) fn is_lane(&self) -> bool {
+        self.is_lane.load(Relaxed)
     }
 
     pub(in crate::transport) fn count_received(&self, bytes: usize) {

@@ -89,6 +89,9 @@ impl Controller for Adapter {
         }
         let Some((bytes, sent)) = self.batch.take() else { return };
         self.model.set_peer_buffer(self.factory.hints.peer_buffer());
+        if self.factory.hints.is_lane() {
+            self.model.start_cautiously();
+        }
         let received = self.factory.hints.take_received();
         self.model.on_acks(Acks {
             now: self.since(now),

@@ -136,6 +136,10 @@ impl Routes {
         self.handshakes.len()
     }
 
+    pub(super) fn handshakes_over_tcp(&self) -> usize {
+        self.handshakes.iter().filter(|number| self.connections[number].first_id.is_none()).count()
+    }
+
     pub(super) fn admitted(&self) -> usize {
         self.admitted
     }

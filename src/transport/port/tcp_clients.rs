@@ -17,12 +17,16 @@ use tokio::{
 
 use super::{Arrival, Inbox, Port, Registration, Role, routes::long_header_id};
 use crate::{
+    allowance::most_files,
     sync::lock,
     transport::{socket::Socket, tcp},
 };
 
 /// How long a client may take to send its first packet.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Strangers at one port may hold one in so many of the files that the process may open.
+const FILES_PER_HANDSHAKE: u64 = 8;
 
 /// How long to wait after the system has failed to give a connection.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -50,6 +54,8 @@ pub(super) async fn accept(port: Weak<Port>, built: oneshot::Receiver<()>) {
             tracing::debug!(%error, "cannot accept a TCP connection");
             sleep(PAUSE).await;
         }
+        // An evicted connection's task closes its socket.
+        tokio::task::yield_now().await;
     }
 }
 
@@ -59,6 +65,10 @@ impl Port {
         let Some(closed) = lock(screen).acceptor.as_ref().map(|_| self.closed.clone()) else {
             return;
         };
+        let most = most_files().unwrap_or(u64::MAX) / FILES_PER_HANDSHAKE;
+        if lock(routes).handshakes_over_tcp() as u64 >= most {
+            self.evict_oldest_over_tcp();
+        }
         let inbox = Arc::<Inbox>::default();
         let (number, evicted) = lock(routes).add(None, inbox.clone());
         if let Some(evicted) = evicted {

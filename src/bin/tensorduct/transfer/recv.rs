@@ -1,13 +1,14 @@
 //! `tensorduct recv`.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     path::{Path, PathBuf},
+    pin::{Pin, pin},
     process::Stdio,
     time::{Duration, Instant},
 };
 
-use futures::FutureExt;
+use futures::{FutureExt, future::FusedFuture};
 use tensorduct::{
     Address, Error, ErrorKind, Result,
     transfer::{Incoming, Receiver, check_destination},
@@ -17,9 +18,9 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::report::{self, Bar};
+use super::report::{self, with_bar};
 use crate::{
-    common::{Node, Serving, interrupted, say},
+    common::{Node, Serving, interrupted, invalid, say},
     log,
 };
 
@@ -66,18 +67,13 @@ pub(crate) struct Args {
     node: Node,
 }
 
-/// How far it had got when it was told to stop.
-#[derive(Clone, Copy)]
-enum Stage {
-    Waiting,
-    Receiving,
-    /// The last version that it began is in place.
-    Received,
-}
+/// The order to stop. It comes once, and is remembered.
+type Stop<'a> = Pin<&'a mut dyn FusedFuture<Output = ()>>;
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     // Catching it makes the write fail instead, as on a full disk.
     let _caught = signal(SignalKind::from_raw(FILE_TOO_LARGE))?;
+    args.exec.as_deref().map_or(Ok(()), check_program)?;
     let endpoint = args.node.endpoint()?;
     check_destination(&args.out).await?;
     // A program cannot take an absolute path for an option.
@@ -91,83 +87,125 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         }
         (None, from) => {
             let from = args.node.server(from.as_ref().expect("clap requires one of the two"))?;
-            (Receiver::dial(&endpoint, from)?, interrupted()?.right_future())
+            let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+            let receiver =
+                Receiver::dial(&endpoint, from)?.name(format!("{} {out:?}", host.trim()));
+            (receiver, interrupted()?.right_future())
         }
     };
     let mut receiver = receiver
         .max_bytes(args.max_bytes.unwrap_or(u64::MAX))
         .max_items(args.max_files.unwrap_or(u64::MAX))
         .relay(!args.no_relay);
-
-    let mut stage = Stage::Waiting;
-    let result = tokio::select! {
-        biased;
-        result = receive(&args, &out, &mut receiver, &mut stage) => Some(result),
-        () = stop => None,
-    };
+    let result = receive(&args, &out, &mut receiver, pin!(stop.fuse())).await;
     receiver.close().await;
     endpoint.shutdown().await;
-    result.unwrap_or_else(|| match stage {
-        Stage::Received => Ok(()),
-        Stage::Waiting => Err(Error::new(ErrorKind::Aborted, "interrupted before anything came")),
-        Stage::Receiving => {
-            let text = "interrupted before a version was whole; the next try resumes it";
-            Err(Error::new(ErrorKind::Aborted, text))
-        }
-    })
+    result
 }
 
 async fn receive(
     args: &Args,
     out: &Path,
     receiver: &mut Receiver,
-    stage: &mut Stage,
+    mut stop: Stop<'_>,
 ) -> Result<()> {
+    let mut is_in_place = false;
     loop {
-        let result = match receiver.accept().await {
-            Ok(incoming) => take(args, out, incoming, stage).await,
-            // A sender listens only while it has a version.
-            Err(error) if args.keep && error.kind() == ErrorKind::Unreachable => continue,
-            Err(error) if args.keep && error.kind() != ErrorKind::Authentication => {
-                log::tell(format!("error: {}", error.without_secrets()));
-                tokio::time::sleep(PAUSE).await;
-                continue;
-            }
-            Err(error) => return Err(error),
+        let incoming = tokio::select! {
+            biased;
+            () = &mut stop => break,
+            incoming = next_offer(args, receiver) => incoming?,
         };
-        match result {
-            _ if !args.keep => return result,
-            Ok(()) => {}
-            Err(error) => log::tell(format!("error: {}", error.without_secrets())),
+        let saved = save(args, out, incoming, stop.as_mut()).await;
+        is_in_place = saved.is_ok();
+        let result = match (saved, &args.exec) {
+            (Ok(()), Some(program)) => execute(program, out).await,
+            (saved, _) => saved,
+        };
+        if !args.keep || stop.is_terminated() {
+            return result;
+        }
+        result.unwrap_or_else(tell);
+    }
+    if is_in_place { Ok(()) } else { Err(interruption("before a version was in place")) }
+}
+
+async fn next_offer(args: &Args, receiver: &mut Receiver) -> Result<Incoming> {
+    let mut has_told = false;
+    loop {
+        match receiver.accept().await {
+            Err(error) if args.keep && error.kind() == ErrorKind::Unreachable => {
+                // A sender listens only while it has a version.
+                if !std::mem::replace(&mut has_told, true) {
+                    log::tell(format!("waiting for a sender: {}", error.without_secrets()));
+                }
+            }
+            Err(error) if args.keep && error.kind() != ErrorKind::Authentication => {
+                tell(error);
+                tokio::time::sleep(PAUSE).await;
+            }
+            result => return result,
         }
     }
 }
 
-async fn take(args: &Args, out: &Path, incoming: Incoming, stage: &mut Stage) -> Result<()> {
-    *stage = Stage::Receiving;
+async fn save(args: &Args, out: &Path, incoming: Incoming, stop: Stop<'_>) -> Result<()> {
     let began = Instant::now();
     let sender = incoming.sender().to_string();
-    let summary = Bar::new(incoming.progress()).during(incoming.save(&args.out)).await?;
-    *stage = Stage::Received;
+    let progress = incoming.progress();
+    let mut saving = pin!(with_bar(progress.clone(), incoming.save(&args.out)));
+    let summary = tokio::select! {
+        biased;
+        summary = &mut saving => summary?,
+        // A version that is whole may be on its way into place, and that must not go unreported.
+        () = stop => match progress.done() == progress.total() {
+            true => saving.await?,
+            false => return Err(interruption("before a version was whole; the next try resumes it")),
+        },
+    };
     let time = began.elapsed();
     if args.json {
         let mut line = report::json(&summary, time);
         line["sender"] = sender.into();
-        say(line)?;
-    } else {
-        let contents = report::contents(out, &summary);
-        say(format!(
-            "received {contents} into {:?}: {}",
-            args.out,
-            report::traffic(&summary, time)
-        ))?;
+        return say(line);
     }
+    let contents = report::contents(out, &summary);
+    say(format!("received {contents} into {:?}: {}", args.out, report::traffic(&summary, time)))
+}
 
-    let Some(program) = &args.exec else { return Ok(()) };
-    let failure = match Command::new(program).arg(out).stdin(Stdio::null()).status().await {
-        Ok(status) if status.success() => return Ok(()),
-        Ok(status) => format!("ended with {status}"),
-        Err(error) => format!("cannot be run: {error}"),
+/// Fails now, and not once a version has come, if there is no such program.
+fn check_program(program: &OsStr) -> Result<()> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let is_found = match program.as_encoded_bytes().contains(&b'/') {
+        true => Path::new(program).is_file(),
+        false => std::env::split_paths(&path).any(|directory| directory.join(program).is_file()),
+    };
+    if is_found {
+        return Ok(());
+    }
+    Err(invalid(format!(
+        "there is no program {program:?}; --exec takes one program, with no arguments"
+    )))
+}
+
+async fn execute(program: &OsStr, out: &Path) -> Result<()> {
+    let mut command = Command::new(program);
+    let failure = tokio::select! {
+        biased;
+        () = interrupted()? => "is left running, after a signal".to_owned(),
+        status = command.arg(out).stdin(Stdio::null()).status() => match status {
+            Ok(status) if status.success() => return Ok(()),
+            Ok(status) => format!("ended with {status}"),
+            Err(error) => format!("cannot be run: {error}"),
+        },
     };
     Err(Error::new(ErrorKind::Io, format!("the version is in place, but {program:?} {failure}")))
+}
+
+fn interruption(when: &str) -> Error {
+    Error::new(ErrorKind::Aborted, format!("interrupted {when}"))
+}
+
+fn tell(error: Error) {
+    log::tell(format!("error: {}", error.without_secrets()));
 }

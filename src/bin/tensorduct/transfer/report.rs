@@ -1,6 +1,6 @@
 //! What `send` and `recv` show of a transfer.
 
-use std::{convert::Infallible, path::Path, time::Duration};
+use std::{path::Path, pin::pin, time::Duration};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
@@ -8,39 +8,23 @@ use tensorduct::{
     safetensors::Reader,
     transfer::{Progress, Summary},
 };
+use tokio::time::timeout;
 
-/// A progress bar on standard error, which is drawn only if that is a terminal.
-pub(super) struct Bar {
-    bar: ProgressBar,
-    progress: Progress,
-}
-
-impl Bar {
-    pub(super) fn new(progress: Progress) -> Self {
-        let style = ProgressStyle::with_template(
-            "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
-        );
-        let bar = ProgressBar::new(progress.total())
-            .with_style(style.expect("the template is valid"))
-            .with_finish(ProgressFinish::AndClear);
-        Self { bar, progress }
-    }
-
-    /// Keeps the bar moving during `work`, and clears it afterwards for what is printed next.
-    pub(super) async fn during<T>(&self, work: impl Future<Output = T>) -> T {
-        let result = tokio::select! {
-            result = work => result,
-            never = self.follow() => match never {},
-        };
-        self.bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
-        result
-    }
-
-    async fn follow(&self) -> Infallible {
-        self.bar.set_draw_target(indicatif::ProgressDrawTarget::stderr());
-        loop {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            self.bar.set_position(self.progress.done());
+/// Draws a progress bar on standard error during `work`, if that is a terminal, and then clears it.
+pub(super) async fn with_bar<T>(progress: Progress, work: impl Future<Output = T>) -> T {
+    let style = ProgressStyle::with_template(
+        "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
+    );
+    let bar = ProgressBar::new(progress.total())
+        .with_style(style.expect("the template is valid"))
+        .with_position(progress.done())
+        .with_finish(ProgressFinish::AndClear);
+    bar.reset_eta();
+    let mut work = pin!(work);
+    loop {
+        match timeout(Duration::from_millis(100), &mut work).await {
+            Ok(result) => return result,
+            Err(_) => bar.set_position(progress.done()),
         }
     }
 }

@@ -11,7 +11,7 @@ use tensorduct::{
     transfer::{Outcome, Sender, Source},
 };
 
-use super::report::{self, Bar};
+use super::report::{self, with_bar};
 use crate::common::{Node, interrupted, say};
 
 /// Long enough for the goodbyes to leave. After a success, nobody needs one that is lost.
@@ -34,7 +34,7 @@ pub(crate) struct Args {
     /// An earlier version; receivers that hold it are sent only the values that differ
     #[arg(long, value_name = "OLD")]
     base: Option<PathBuf>,
-    /// Print one line of JSON for each receiver
+    /// Print each outcome as a line of JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -76,9 +76,10 @@ async fn send(args: &Args, endpoint: &Endpoint) -> Result<()> {
         say(format!("listening on {addr}"))?;
     }
 
-    let bar = Bar::new(sender.progress());
     let mut failures = Vec::new();
-    while let Some(Outcome { receiver, result, .. }) = bar.during(sender.next_outcome()).await {
+    while let Some(Outcome { receiver, result, .. }) =
+        with_bar(sender.progress(), sender.next_outcome()).await
+    {
         let time = began.elapsed();
         match result {
             Ok(summary) if args.json => {

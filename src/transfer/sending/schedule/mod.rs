@@ -106,6 +106,7 @@ impl Schedule {
             orders: Vec::new(),
             is_done: false,
         });
+        self.woken.push(number);
         for other in others.into_iter().take(NEIGHBOURS) {
             self.introduce(other, number);
             self.introduce(number, other);
@@ -311,6 +312,14 @@ impl Schedule {
         taker.wanted.remove(block);
         taker.sent.insert(block);
         Some((block, taker.has_base.contains(block)))
+    }
+
+    /// Whether every block that the receiver `number` lacks has been sent, or asked of another.
+    pub(super) fn has_dealt_all(&self, number: usize) -> bool {
+        self.receivers[number].as_ref().is_some_and(|receiver| {
+            receiver.checked == self.manifest.block_count()
+                && receiver.wanted.first_in(|_| !0).is_none()
+        })
     }
 
     /// `block` has left for the receiver `number`, as `bytes`.

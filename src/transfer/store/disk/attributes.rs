@@ -49,21 +49,36 @@ pub(super) fn pass_on(old: &Path, new: &Path) -> io::Result<()> {
 }
 
 /// Fails if the system would not let what is at `path` be moved away, or a directory be emptied.
-pub(super) fn check_replaceable(path: &Path, metadata: &Metadata) -> Result<()> {
+/// `device` is the one that holds the workspace.
+pub(super) fn check_replaceable(
+    path: &Path,
+    metadata: &Metadata,
+    device: Option<u64>,
+    is_top: bool,
+) -> Result<()> {
     let flags = sys::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
     let flags = flags.map_or(StatxAttributes::empty(), |status| status.stx_attributes);
-    if flags.contains(StatxAttributes::MOUNT_ROOT) {
-        return Err(Error::invalid(match metadata.is_dir() {
-            true => "it is a mount point, which cannot be replaced; name a folder inside it",
-            false => "it is a mount point, which cannot be replaced; mount its directory instead",
-        }));
+    // Linux before 5.8 has no such flag, and a subvolume of btrfs lacks it.
+    let is_other_device =
+        metadata.is_dir() && device.is_some_and(|device| device != metadata.dev());
+    if flags.contains(StatxAttributes::MOUNT_ROOT) || is_other_device {
+        let advice = match (is_top, metadata.is_dir()) {
+            (true, true) => "name a folder inside it",
+            (true, false) => "mount its directory instead",
+            (false, _) => "mount it outside the destination",
+        };
+        return Err(Error::invalid(format!(
+            "it is a mount point, which cannot be moved; {advice}"
+        )));
     }
     if flags.intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND) {
         return Err(Error::invalid("it is marked immutable or append-only"));
     }
     if metadata.is_dir() {
         let access = sys::Access::READ_OK | sys::Access::WRITE_OK | sys::Access::EXEC_OK;
-        sys::accessat(CWD, path, access, AtFlags::EACCESS).map_err(io::Error::from)?;
+        sys::accessat(CWD, path, access, AtFlags::EACCESS).map_err(|errno| {
+            Error::io("each directory of a folder that is replaced must be writable", errno)
+        })?;
     }
     Ok(())
 }

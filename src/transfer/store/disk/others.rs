@@ -9,6 +9,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
 use super::{attributes, record::Record, writing};
 use crate::{
     Error, Result,
@@ -65,6 +67,7 @@ pub(super) fn link(old: &Tree, kept: &[usize], new: &Path) -> Result<()> {
 
 /// Empties and removes the folder `old`, which the one at `target` has replaced.
 pub(super) fn clear(old: &Path, was: &Record, target: &Path, is: &Record) -> Result<()> {
+    bring_back_directories(&Tree::of_destination(old)?, was, target, is);
     let tree = Tree::of_destination(old)?;
     for (index, (entry, stamp)) in tree.entries.iter().zip(&tree.stamps).enumerate().rev() {
         let from = tree.path(index);
@@ -86,6 +89,29 @@ pub(super) fn clear(old: &Path, was: &Record, target: &Path, is: &Record) -> Res
         cleared.map_err(|error| writing(&from, error))?;
     }
     fs::remove_dir(old).map_err(|error| writing(old, error))
+}
+
+/// Exchanges each of the user's own directories with its copy, so that a program which works in it
+/// notices nothing. Where that fails, the copy stays.
+fn bring_back_directories(old: &Tree, was: &Record, target: &Path, is: &Record) {
+    let mut last: Option<&Path> = None;
+    for (index, entry) in old.entries.iter().enumerate() {
+        let is_users =
+            was.has_directory_at(entry).is_none() && is.has_directory_at(entry).is_none();
+        if entry.is_directory()
+            && is_users
+            && last.is_none_or(|last| !entry.path().starts_with(last))
+        {
+            last = Some(entry.path());
+            let _ = renameat_with(
+                CWD,
+                old.path(index),
+                CWD,
+                within(target, entry),
+                RenameFlags::EXCHANGE,
+            );
+        }
+    }
 }
 
 /// If its name has been taken meanwhile, both files stay.

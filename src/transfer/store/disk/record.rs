@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::writing;
 use crate::{
-    Result,
+    Error, Result,
     safetensors::Staged,
     transfer::{format::Entry, store::tree::Stamp},
 };
@@ -31,13 +31,14 @@ impl Record {
         Self { format: FORMAT, root, entries: entries.collect() }
     }
 
-    /// One that is missing or damaged lists nothing, so nothing is deleted.
-    pub(super) fn load(path: &Path) -> Self {
-        let Ok(bytes) = fs::read(path) else { return Self::default() };
+    pub(super) fn load(path: &Path) -> Result<Self> {
+        let bytes =
+            fs::read(path).map_err(|error| Error::io(format!("cannot read {path:?}"), error))?;
         let record = rmp_serde::from_slice::<Self>(&bytes).ok();
-        record.filter(|record| record.format == FORMAT).unwrap_or_else(|| {
-            tracing::warn!(?path, "cannot read the record, so no earlier file is deleted");
-            Self::default()
+        record.filter(|record| record.format == FORMAT).ok_or_else(|| {
+            Error::invalid(format!(
+                "{path:?} is damaged, or of a later release; move its directory away"
+            ))
         })
     }
 

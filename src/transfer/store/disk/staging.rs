@@ -56,6 +56,10 @@ impl DiskStaging {
         path: &Path,
         manifest: Arc<Manifest>,
     ) -> Result<(Self, Contents)> {
+        if manifest.kind() == Kind::File && path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            let text = "it names a directory, and a file is sent; add a file name";
+            return Err(writing(path, Error::invalid(text)));
+        }
         let workspace = Workspace::open(path)?;
         let target = workspace.target.clone();
         let old = workspace.inspect()?;
@@ -107,6 +111,10 @@ impl DiskStaging {
         if let Some(old) = &old {
             check_kind(old, self.manifest.kind())?;
             let kept = others::find(old, &workspace.record(), |it| next.has_directory_at(it))?;
+            if is_same_folder(old, kept.len(), &staged) {
+                self.root.write().unwrap_or_else(PoisonError::into_inner).clone_from(&self.target);
+                return workspace.keep_folder(old, &next);
+            }
             for (index, entry) in old.entries.iter().enumerate() {
                 if old.stamps[index].is_regular && next.has_directory_at(entry) == Some(false) {
                     let path = old.path(index);
@@ -119,7 +127,11 @@ impl DiskStaging {
                 kept.iter().map(|&index| &old.entries[index]).filter(|it| it.is_directory()),
             );
         }
-        sync(&root, &synced).map_err(|error| writing(&self.target, error))?;
+        if let Err(error) = sync(&root, &synced) {
+            // As in `discard`.
+            let _ = remove(&root);
+            return Err(writing(&self.target, error));
+        }
 
         let mut place = self.root.write().unwrap_or_else(PoisonError::into_inner);
         match self.manifest.kind() {
@@ -196,6 +208,12 @@ impl DiskStaging {
         self.root.read().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The system may go on showing bytes that it could not store, so no try may resume from them.
+    fn discard(&self, entry: usize, error: io::Error) -> Error {
+        let _ = fs::remove_file(within(&self.root(), &self.manifest.entries()[entry]));
+        self.writing(entry, error)
+    }
+
     /// It names the file as the user knows it.
     fn writing(&self, entry: usize, error: io::Error) -> Error {
         writing(&within(&self.target, &self.manifest.entries()[entry]), error)
@@ -223,11 +241,12 @@ impl Staging for DiskStaging {
                 *unflushed += bytes.len();
                 if *unflushed >= FLUSH_BYTES {
                     *unflushed = 0;
-                    file.sync_data().map_err(|error| self.writing(entry, error))?;
+                    file.sync_data().map_err(|error| self.discard(entry, error))?;
                 }
             }
         }
-        Ok(())
+        // A network file system may report a failed write only here.
+        nix::unistd::close(file).map_err(|errno| self.discard(entry, errno.into()))
     }
 
     fn keep(&self, entry: usize, earlier: &Contents, old: usize) -> bool {
@@ -253,6 +272,25 @@ impl Drop for DiskStaging {
             let _ = fs::remove_dir_all(workspace.staged());
         }
     }
+}
+
+/// Whether `old` holds the very files of `staged`, and besides them only so many that are `kept`.
+fn is_same_folder(old: &Tree, kept: usize, staged: &Tree) -> bool {
+    let places: HashMap<_, _> = old.entries.iter().map(|entry| &entry.name).zip(0..).collect();
+    let is_there = |(entry, stamp): (&Entry, &Stamp)| {
+        places.get(&entry.name).map(|&place: &usize| old.stamps[place]).is_some_and(|old| {
+            entry.is_directory()
+                || old.inode == stamp.inode
+                || (old.is_regular && old.len + stamp.len == 0)
+        })
+    };
+    old.kind == Kind::Folder
+        && old.entries.len() == staged.entries.len() + kept
+        && staged.entries.iter().zip(&staged.stamps).all(is_there)
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
 }
 
 fn check_kind(old: &Tree, kind: Kind) -> Result<()> {

@@ -32,7 +32,7 @@ use crate::{
     Error, ErrorKind, Result,
     safetensors::sync_directory,
     transfer::{
-        format::{Kind, hash},
+        format::{Entry, Kind, hash},
         store::Tree,
     },
 };
@@ -99,8 +99,21 @@ impl Workspace {
         self.directory.join("new")
     }
 
+    /// If there is none that can be read, it lists nothing, so nothing is deleted.
     pub(super) fn record(&self) -> Record {
-        Record::load(&self.directory.join("record"))
+        let record = Record::load(&self.directory.join("record"));
+        record
+            .inspect_err(|error| tracing::debug!(%error, "there is no record"))
+            .unwrap_or_default()
+    }
+
+    /// Leaves the folder `old` as it is, since it holds the version that `next` describes already.
+    pub(super) fn keep_folder(&self, old: &Tree, next: &Record) -> Result<()> {
+        let staged = self.staged();
+        let is_listed = |(entry, _): &(&Entry, _)| next.has_directory_at(entry).is_some();
+        let listed = old.entries.iter().zip(&old.stamps).filter(is_listed);
+        Record::new(0, listed).save(&self.directory.join("record"))?;
+        fs::remove_dir_all(&staged).map_err(|error| writing(&staged, error))
     }
 
     pub(super) fn replace_file(&self) -> Result<()> {
@@ -152,7 +165,7 @@ impl Workspace {
         if !next.exists() {
             return Ok(());
         }
-        let record = Record::load(&next);
+        let record = Record::load(&next)?;
         match fs::symlink_metadata(&staged) {
             Ok(metadata) if metadata.ino() == record.root => return Ok(fs::remove_file(next)?),
             Ok(_) => others::clear(&staged, &self.record(), &self.target, &record)?,
@@ -165,7 +178,11 @@ impl Workspace {
 
     fn check_replaceable(&self, path: &Path) -> Result<Option<Metadata>> {
         let checked = match fs::symlink_metadata(path) {
-            Ok(metadata) => attributes::check_replaceable(path, &metadata).map(|()| Some(metadata)),
+            Ok(metadata) => {
+                let device = fs::metadata(&self.directory).map(|it| it.dev());
+                attributes::check_replaceable(path, &metadata, device.ok(), path == self.target)
+                    .map(|()| Some(metadata))
+            }
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error.into()),
         };
@@ -180,7 +197,7 @@ impl Workspace {
         }
         fchown(&probe, Some(user), Some(group)).map_err(|error| {
             let doing =
-                format!("it belongs to user {user} and group {group}, and its replacement cannot");
+                format!("it belongs to user {user} and group {group}, which this process cannot give to its replacement; run as that user, or change the owner");
             writing(path, Error::caused(ErrorKind::PermissionDenied, doing, error))
         })
     }
@@ -213,7 +230,8 @@ fn resolve(path: &Path) -> Result<PathBuf> {
             let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
                 return Err(error.into());
             };
-            let target = fs::canonicalize(parent)?.join(name);
+            let missing = |error| Error::io(format!("its directory {parent:?} must exist"), error);
+            let target = fs::canonicalize(parent).map_err(missing)?.join(name);
             if target.is_symlink() {
                 return Err(Error::invalid("it is a link that leads nowhere"));
             }
@@ -261,11 +279,18 @@ fn try_lock(directory: &Path) -> Result<Option<File>> {
     // In a directory that others may write, another user may have made it first.
     let metadata = fs::symlink_metadata(directory)?;
     let is_ours = |probe: File| probe.metadata().is_ok_and(|probe| probe.uid() == metadata.uid());
-    let probe =
-        if metadata.is_dir() { tempfile::tempfile_in(directory).map(is_ours) } else { Ok(false) };
-    if !probe.map_err(|error| Error::io(format!("cannot use {directory:?}"), error))? {
+    let is_usable = metadata.is_dir()
+        && match tempfile::tempfile_in(directory) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => false,
+            probe => is_ours(
+                probe.map_err(|error| Error::io(format!("cannot use {directory:?}"), error))?,
+            ),
+        };
+    if !is_usable {
+        let owner = metadata.uid();
         return Err(Error::invalid(format!(
-            "{directory:?} is not a directory of this user; remove it"
+            "{directory:?}, of user {owner}, is not this user's directory; give it to this user with \
+             chown -R, or remove it and with it the record of earlier transfers"
         )));
     }
     let path = directory.join("lock");

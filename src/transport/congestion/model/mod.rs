@@ -43,7 +43,7 @@ use super::{
 /// now. A flow that uses less has no need of more.
 const SLOW_START_MIN_USE: f64 = 0.5;
 
-/// On a long path with an empty queue, slow start triples a window that is smaller than this, about as
+/// On a long path where no packet has waited, slow start triples a window that is smaller than this, about as
 /// BBR's start does (`BBR.StartupPacingGain` is 2.77). That saves two round trips, and what it may
 /// overshoot beyond doubling is under 1 MiB.
 const TRIPLED_WINDOW: f64 = (2 << 20) as f64;
@@ -137,6 +137,8 @@ pub(super) struct Model {
     last_ack: Duration,
     /// When the flow last had enough to send and found the queue crowded.
     last_crowded: Option<Duration>,
+    /// Whether a packet has waited in a queue during a slow start, or one has ended.
+    has_waited: bool,
     /// How many of the probes that follow slow start are still to be made.
     probes_pending: u8,
     /// How many probes in a row have gained some rate, but too little to go on.
@@ -200,6 +202,7 @@ impl Model {
             ignore_loss_until: Duration::ZERO,
             last_ack: Duration::ZERO,
             last_crowded: None,
+            has_waited: false,
             probes_pending: 0,
             small_gains: 0,
             probe_backoff: Backoff::default(),
@@ -218,6 +221,11 @@ impl Model {
 
     pub(super) fn set_peer_buffer(&mut self, bytes: u64) {
         self.peer_buffer = bytes as f64;
+    }
+
+    /// For a flow that joins a busy path, and so may take a standing queue for a long path.
+    pub(super) fn start_cautiously(&mut self) {
+        self.has_waited = true;
     }
 
     pub(super) fn on_acks(&mut self, acks: Acks) {
@@ -252,7 +260,7 @@ impl Model {
 
         if self.phase == Phase::SlowStart {
             if was_in_flight >= self.window * SLOW_START_MIN_USE {
-                self.window += acked * self.slow_start_gain();
+                self.window += acked * self.slow_start_gain(now.saturating_sub(sent));
             }
             if self.round_trip.queue() > self.cruising_queue() && sent >= self.phase_started {
                 self.end_slow_start(now);
@@ -331,21 +339,19 @@ impl Model {
         self.last_idle = now;
     }
 
-    /// What each acknowledged byte adds to the window.
-    fn slow_start_gain(&self) -> f64 {
-        let is_first = self.phase_started.is_zero();
+    /// What each acknowledged byte adds to the window, given the round trip that it took.
+    fn slow_start_gain(&mut self, taken: Duration) -> f64 {
+        // quinn sends bursts of ten packets or more, so on a slow or shared link some always wait.
+        self.has_waited |= taken > self.round_trip.min() + self.short_queue();
         let is_long = self.round_trip.min() >= LONG_PATH;
-        if is_first && is_long && self.window < TRIPLED_WINDOW && self.queue_is_empty() {
-            2.0
-        } else {
-            1.0
-        }
+        if is_long && !self.has_waited && self.window < TRIPLED_WINDOW { 2.0 } else { 1.0 }
     }
 
     fn end_slow_start(&mut self, now: Duration) {
         let window = (self.window * SLOW_START_KEPT).max(self.needed_window()).min(self.window);
         self.enter(now, Phase::Cruise, window);
         self.probes_pending = PROBES_AFTER_SLOW_START;
+        self.has_waited = true;
     }
 
     fn cut_window(&mut self, now: Duration, share_lost: f64) {

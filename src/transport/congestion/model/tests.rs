@@ -35,6 +35,20 @@ fn it_finds_the_rate_of_a_link_within_ten_round_trips() {
 }
 
 #[test]
+fn it_starts_faster_only_on_a_long_path_where_no_packet_waits() {
+    let after_a_round = |round_trip: u64, wait: u64| {
+        let mut model = Model::new(INITIAL_WINDOW, PACKET);
+        for (now, bytes) in [(round_trip, 0), (round_trip + wait, INITIAL_WINDOW)] {
+            let in_flight = INITIAL_WINDOW - bytes;
+            let (now, sent) = (ms(now), Duration::ZERO);
+            model.on_acks(Acks { now, sent, bytes, received: 0, in_flight, app_limited: false });
+        }
+        model.window() / INITIAL_WINDOW
+    };
+    assert_eq!([after_a_round(100, 1), after_a_round(100, 6), after_a_round(20, 1)], [3, 2, 2]);
+}
+
+#[test]
 fn alone_it_fills_a_link_with_a_queue_of_a_few_milliseconds() {
     for (mbit, millis) in [(10.0, 300), (20.0, 10), (100.0, 40), (400.0, 1)] {
         // The queue is so deep that loss gives no warning.
