@@ -66,6 +66,8 @@ pub(crate) struct Transport {
     pub(crate) credentials: Credentials,
     pub(crate) tasks: TaskTracker,
     pub(crate) runtime: Handle,
+    /// Each admitted connection holds a clone.
+    pub(super) company: Arc<()>,
     client: Arc<QuicClientConfig>,
     server: ServerConfig,
 }
@@ -100,6 +102,7 @@ impl Transport {
             credentials,
             tasks: TaskTracker::new(),
             runtime,
+            company: Arc::default(),
             client: Arc::new(client),
             server: ServerConfig::with_crypto(Arc::new(server)),
         })

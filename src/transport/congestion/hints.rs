@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::{
-        Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
@@ -19,7 +19,8 @@ pub(in crate::transport) struct Hints {
     /// How many of the next bytes to send twice.
     twice: AtomicU64,
     bypass: AtomicBool,
-    is_lane: AtomicBool,
+    /// Held by the endpoint and by each of its admitted connections, which it thereby counts.
+    company: OnceLock<Arc<()>>,
     acknowledged: AtomicU64,
     acknowledged_bytes: AtomicU64,
     received: AtomicU64,
@@ -37,12 +38,13 @@ impl Hints {
         self.peer_buffer.load(Relaxed)
     }
 
-    pub(in crate::transport) fn set_lane(&self) {
-        self.is_lane.store(true, Relaxed);
+    pub(in crate::transport) fn join(&self, company: &Arc<()>) {
+        self.company.get_or_init(|| company.clone());
     }
 
-    pub(super) fn is_lane(&self) -> bool {
-        self.is_lane.load(Relaxed)
+    /// Whether the endpoint has other connections, which may start on the same link at once.
+    pub(super) fn has_company(&self) -> bool {
+        self.company.get().is_some_and(|company| Arc::strong_count(company) > 2)
     }
 
     pub(in crate::transport) fn count_received(&self, bytes: usize) {

@@ -89,7 +89,7 @@ impl Controller for Adapter {
         }
         let Some((bytes, sent)) = self.batch.take() else { return };
         self.model.set_peer_buffer(self.factory.hints.peer_buffer());
-        if self.factory.hints.is_lane() {
+        if self.factory.hints.has_company() {
             self.model.start_cautiously();
         }
         let received = self.factory.hints.take_received();

@@ -430,9 +430,7 @@ impl Connection {
             return Err(explain::port_is_full());
         }
         self.output.socket = self.registration.socket().clone();
-        if purpose != Purpose::Primary {
-            self.hints.set_lane();
-        }
+        self.hints.join(&self.transport().company);
         for (dir, count) in [(Dir::Bi, two_way), (Dir::Uni, one_way)] {
             // quinn reports closed streams only once they are an eighth of the limit.
             let count = if count == 0 { 0 } else { count.saturating_add(count / 7 + 2) };

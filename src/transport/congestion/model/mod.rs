@@ -43,9 +43,9 @@ use super::{
 /// now. A flow that uses less has no need of more.
 const SLOW_START_MIN_USE: f64 = 0.5;
 
-/// On a long path where no packet has waited, slow start triples a window that is smaller than this, about as
-/// BBR's start does (`BBR.StartupPacingGain` is 2.77). That saves two round trips, and what it may
-/// overshoot beyond doubling is under 1 MiB.
+/// On a long path where no packet has waited, slow start triples a window that is smaller than
+/// this, about as BBR's start does (`BBR.StartupPacingGain` is 2.77). That saves two round trips,
+/// and what it may overshoot beyond doubling is under 1 MiB.
 const TRIPLED_WINDOW: f64 = (2 << 20) as f64;
 
 /// On a shorter path those two round trips are not worth any overshoot.
@@ -223,7 +223,8 @@ impl Model {
         self.peer_buffer = bytes as f64;
     }
 
-    /// For a flow that joins a busy path, and so may take a standing queue for a long path.
+    /// For a flow that starts beside others: their overshoots add up, and it may take their queue
+    /// for a long path.
     pub(super) fn start_cautiously(&mut self) {
         self.has_waited = true;
     }
