@@ -23,7 +23,8 @@ const LINES: [&str; 12] = [
     "graph info --edges KEY",
 ];
 
-const READERS: [&str; 3] = ["hosts KEY", "graph info --edges KEY", "send KEY --to 127.0.0.1:1"];
+const READERS: [&str; 3] =
+    ["hosts KEY", "graph info --edges KEY", "send KEY --to 127.0.0.1:1 --timeout 0.1"];
 
 /// A fixed key of 32 bytes, since a random one would be taken for a word once in 3,000 runs.
 const BASE64: &str = "n4bQgYhMfWWaL+qgxVrQFaO/TxsrC4Is0V1sFbDwCgg=";
