@@ -7,17 +7,25 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use crate::sync::lock;
+use crate::{
+    sync::lock,
+    telemetry::{Level, Portion},
+};
+
+/// A smaller change is not reported to the metrics, so that small calls do not pay for that.
+const REPORTED_STEP: u64 = 64 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Budget {
     limit: u64,
     state: Mutex<State>,
+    _reported_limit: Option<Portion>,
 }
 
 #[derive(Debug, Default)]
 struct State {
     used: u64,
+    reported_use: Option<Portion>,
     /// Served in order, so that large shares are not starved by small ones.
     waiting: VecDeque<(u64, oneshot::Sender<Share>)>,
 }
@@ -34,7 +42,16 @@ struct ServeOnDrop<'a>(&'a Arc<Budget>);
 
 impl Budget {
     pub(crate) fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit, state: Mutex::default() })
+        Arc::new(Self { limit, state: Mutex::default(), _reported_limit: None })
+    }
+
+    /// A budget of bytes, whose limit and use count toward these `levels` of the metrics.
+    pub(crate) fn reported(limit: u64, [limits, uses]: [&'static Level; 2]) -> Arc<Self> {
+        if limit == u64::MAX {
+            return Self::new(limit);
+        }
+        let state = Mutex::new(State { reported_use: Some(uses.portion(0)), ..State::default() });
+        Arc::new(Self { limit, state, _reported_limit: Some(limits.portion(limit)) })
     }
 
     pub(crate) fn limit(&self) -> u64 {
@@ -88,6 +105,7 @@ impl Budget {
     fn share(self: &Arc<Self>, state: &mut State, amount: u64) -> Share {
         let amount = amount.min(u64::MAX - state.used);
         state.used += amount;
+        state.report();
         Share { budget: self.clone(), amount }
     }
 
@@ -95,6 +113,7 @@ impl Budget {
     fn give_back(self: &Arc<Self>, amount: u64) {
         let mut state = lock(&self.state);
         state.used -= amount;
+        state.report();
         let mut served = Vec::new();
         while let Some((wanted, grant)) = state.waiting.pop_front() {
             if grant.is_closed() {
@@ -110,6 +129,16 @@ impl Budget {
         drop(state);
         for (grant, share) in served {
             let _ = grant.send(share);
+        }
+    }
+}
+
+impl State {
+    fn report(&mut self) {
+        if let Some(reported) = &mut self.reported_use
+            && (self.used == 0 || self.used.abs_diff(reported.amount()) >= REPORTED_STEP)
+        {
+            reported.set(self.used);
         }
     }
 }

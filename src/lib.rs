@@ -30,12 +30,14 @@ mod secrets;
 #[cfg_attr(not(all(feature = "graph", feature = "kv")), allow(dead_code, unused_imports))]
 mod shm;
 mod sync;
+mod telemetry;
 mod tensor;
 mod text;
 mod tls;
 #[cfg(feature = "transfer")]
 pub mod transfer;
 mod transport;
+mod uri;
 // Public only for the fuzz targets, tests and benchmarks. Outside the compatibility promise.
 #[cfg(not(doc))]
 #[doc(hidden)]
@@ -46,15 +48,19 @@ mod wire;
 
 pub use bytes;
 pub use half;
+pub use metrics;
 pub use ndarray;
 
 pub use cluster::{Address, Hosts, Rank, ToAddress};
 pub use error::{Error, ErrorKind, Result, Role};
 pub use pipe::{
-    Config, DataPath, Endpoint, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf, Stats,
+    Config, DataPath, Endpoint, Health, Listener, Offer, Peer, Ping, Pipe, RecvHalf, SendHalf,
+    Stats,
 };
 #[cfg(feature = "shm")]
 pub use shm::SharedTensor;
+#[cfg(feature = "prometheus")]
+pub use telemetry::serve_metrics;
 #[cfg(feature = "safetensors")]
 pub use tensor::safetensors;
 pub use tensor::{

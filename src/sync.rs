@@ -62,21 +62,23 @@ pub(crate) fn start_blocking<T: Send + 'static>(
 /// A value that tasks can wait on.
 ///
 /// tokio's `watch` wakes its waiters in a random order, so a seeded run would not repeat with it.
-#[cfg(feature = "kv")]
 #[derive(Debug, Default)]
 pub(crate) struct Watched<T> {
     value: Mutex<T>,
     changed: tokio::sync::Notify,
 }
 
-#[cfg(feature = "kv")]
 impl<T: Clone> Watched<T> {
     pub(crate) fn get(&self) -> T {
         lock(&self.value).clone()
     }
 
     pub(crate) fn set(&self, value: T) {
-        *lock(&self.value) = value;
+        self.change(|old| *old = value);
+    }
+
+    pub(crate) fn change(&self, change: impl FnOnce(&mut T)) {
+        change(&mut lock(&self.value));
         self.changed.notify_waiters();
     }
 

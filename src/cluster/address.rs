@@ -52,8 +52,8 @@ impl Address {
         self.port
     }
 
-    /// Sets the DNS name or IP address that the server's certificate must carry, when that is not
-    /// the host. A cluster key proves no name, so under one this has no effect.
+    /// Sets the DNS name, IP address or URI that the server's certificate must carry, when that is
+    /// not the host. A cluster key proves no name, so under one this has no effect.
     ///
     /// ```
     /// # use tensorduct::Address;
@@ -63,6 +63,10 @@ impl Address {
     /// ```
     pub fn expect_name(mut self, name: impl AsRef<str>) -> Result<Self> {
         let name = name.as_ref();
+        if let Some(uri) = crate::uri::canonical(name) {
+            self.server_name = uri;
+            return Ok(self);
+        }
         self.server_name = Self::from_parts(name, self.port)
             .map_err(|why| {
                 Error::invalid(format!("invalid certificate name {name:?}: {why}"))
@@ -72,7 +76,7 @@ impl Address {
         Ok(self)
     }
 
-    /// The name to verify the server against; always a valid rustls `ServerName`.
+    /// The name to verify the server against: a URI, or else a valid rustls `ServerName`.
     pub(crate) fn server_name(&self) -> &str {
         &self.server_name
     }
@@ -80,6 +84,12 @@ impl Address {
     /// The socket address, unless the host is a name that needs resolving.
     pub(crate) fn socket_addr(&self) -> Option<SocketAddr> {
         self.literal
+    }
+
+    /// One of the addresses that the host resolves to, where the same name is expected.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn resolved_to(&self, addr: SocketAddr) -> Self {
+        Self { server_name: self.server_name.clone(), ..addr.into() }
     }
 
     fn from_parts(host: &str, port: u16) -> Result<Self, &'static str> {

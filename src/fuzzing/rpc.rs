@@ -35,6 +35,12 @@ pub(super) fn call(data: &[u8]) {
     if let Ok(call) = Call::decode(data) {
         assert_eq!(call.encode().unwrap(), data[..call.len()]);
         start = call.len();
+        if let Ok((headers, body)) = call.headers(data) {
+            let mut again = Vec::new();
+            headers.encode(&mut again);
+            assert!(!call.has_headers || again.eq_ignore_ascii_case(&data[start..body]));
+            start = body;
+        }
     }
     let _ = envelope::open::<Value, Error>(message(data.to_vec()));
 

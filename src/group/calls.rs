@@ -197,7 +197,7 @@ impl Group {
         let Err(error) = verdict else {
             self.membership.request(Request::Collective(call));
             let purpose = if roster.is_ok() { Purpose::Ordinary } else { Purpose::FirstSync };
-            return Operation::new(&self.membership, reply, loan, purpose);
+            return Operation::new(&self.membership, kind.label(), reply, loan, purpose);
         };
 
         // The others' calls may be valid, so this one takes its turn, and they learn why it failed.
@@ -208,7 +208,7 @@ impl Group {
         if roster.is_ok() {
             self.membership.request(Request::Collective(call));
         }
-        Operation::failed(&self.membership, error)
+        Operation::failed(&self.membership, kind.label(), error)
     }
 
     fn message(
@@ -229,11 +229,12 @@ impl Group {
             }
             _ => request(caller),
         });
+        let label = if matches!(purpose, Purpose::Receive(_)) { "recv" } else { "send" };
         match request {
             Ok(request) => self.membership.request(request),
-            Err(error) => return Operation::failed(&self.membership, error),
+            Err(error) => return Operation::failed(&self.membership, label, error),
         }
-        Operation::new(&self.membership, reply, loan, purpose)
+        Operation::new(&self.membership, label, reply, loan, purpose)
     }
 
     fn caller(&self) -> (Caller, oneshot::Receiver<Reply>) {

@@ -8,14 +8,20 @@ use std::{
 };
 
 use futures::FutureExt;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     loan::Loan,
     membership::Membership,
     request::{Done, Received, Reply, Request},
 };
-use crate::{Error, Result, Tensor};
+use crate::{
+    Error, Result, Tensor,
+    telemetry::{
+        catalog::{GROUP_OPERATION_TIME, GROUP_OPERATIONS},
+        label_of,
+    },
+};
 
 /// An operation of a [`Group`](super::Group). It began when it was called, and runs whether or not
 /// this is polled. Await it for its [`Outcome`], and to have the tensors back.
@@ -32,6 +38,9 @@ pub struct Operation<'a> {
     loan: Loan<'a>,
     purpose: Purpose,
     state: State,
+    /// What the metrics call it.
+    label: &'static str,
+    began: Instant,
 }
 
 /// What must be undone if the operation does not return its outcome.
@@ -61,20 +70,36 @@ pub struct Outcome {
 impl<'a> Operation<'a> {
     pub(super) fn new(
         membership: &Arc<Membership>,
+        label: &'static str,
         reply: oneshot::Receiver<Reply>,
         loan: Loan<'a>,
         purpose: Purpose,
     ) -> Self {
-        Self { membership: membership.clone(), loan, purpose, state: State::Waiting(reply) }
+        Self {
+            membership: membership.clone(),
+            loan,
+            purpose,
+            state: State::Waiting(reply),
+            label,
+            began: Instant::now(),
+        }
     }
 
-    pub(super) fn failed(membership: &Arc<Membership>, error: Error) -> Self {
+    pub(super) fn failed(membership: &Arc<Membership>, label: &'static str, error: Error) -> Self {
         Self {
             membership: membership.clone(),
             loan: Loan::default(),
             purpose: Purpose::Ordinary,
             state: State::Answered(Reply { roster: None, result: Err(error) }),
+            label,
+            began: Instant::now(),
         }
+    }
+
+    fn report(&self, outcome: &str) {
+        let operation = ("operation", self.label);
+        GROUP_OPERATIONS.with(&[operation, ("outcome", outcome)]).add(1);
+        GROUP_OPERATION_TIME.with(&[operation]).observe(self.began.elapsed());
     }
 }
 
@@ -100,6 +125,7 @@ impl Future for Operation<'_> {
         else {
             panic!("an operation was polled after it had returned");
         };
+        this.report(result.as_ref().map_or_else(|error| label_of(error.kind()), |_| "ok"));
         match (this.purpose, roster) {
             (Purpose::FirstSync, _) if result.is_err() => this.membership.request(Request::Leave),
             (_, Some(roster)) => this.membership.update_roster(roster),
@@ -123,6 +149,7 @@ impl Drop for Operation<'_> {
             State::Answered(_) => None,
             State::Returned => return,
         };
+        self.report("cancelled");
         if answer.is_some() {
             self.loan.end(Vec::new());
         }

@@ -55,6 +55,22 @@ pub(super) enum Kind {
 pub(super) struct Described(pub(super) String, pub(super) DType, pub(super) Vec<usize>);
 
 impl Kind {
+    /// What the metrics call it.
+    pub(super) fn label(self) -> &'static str {
+        match self {
+            Self::AllReduce(_) => "all_reduce",
+            Self::Reduce(..) => "reduce",
+            Self::Broadcast(_) => "broadcast",
+            Self::AllGather => "all_gather",
+            Self::Gather(_) => "gather",
+            Self::Scatter(_) => "scatter",
+            Self::ReduceScatter(_) => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Barrier => "barrier",
+            Self::Sync => "sync",
+        }
+    }
+
     pub(super) fn root(self) -> Option<u32> {
         match self {
             Self::Reduce(_, root)

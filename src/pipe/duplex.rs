@@ -180,10 +180,4 @@ impl Pipe {
     pub(crate) fn watch(&self) -> Watch {
         self.recv.watch()
     }
-
-    /// See [`RecvHalf::was_turned_away`].
-    #[cfg(feature = "rpc")]
-    pub(crate) fn was_turned_away(&self) -> bool {
-        self.recv.was_turned_away()
-    }
 }

@@ -5,13 +5,13 @@ use std::{fmt, sync::Arc};
 use tokio::time::Instant;
 
 use super::{
-    connect::{Node, PING_SERVICE},
+    connect::{Health, Node, PING_SERVICE},
     context::{Config, ServiceTasks},
     duplex::Pipe,
     listener::Listener,
     stats::Ping,
 };
-use crate::{Address, Credentials, Result, ToAddress, wire::Marker};
+use crate::{Address, Credentials, Identity, Result, ToAddress, wire::Marker};
 
 /// The service of [`Endpoint::connect`] and [`Endpoint::listen`].
 const DEFAULT_SERVICE: &str = "";
@@ -94,9 +94,7 @@ impl Endpoint {
     ///
     /// Dropping the future binds nothing.
     pub async fn listen_service(&self, address: impl ToAddress, service: &str) -> Result<Listener> {
-        Marker::new(service)?;
-        let address = address.to_address()?;
-        Ok(Listener::new(self.0.listen(address, service).await?, self.0.clone()))
+        self.listen_as(address, service, Health::Ready).await
     }
 
     /// Connects to `address` and times one round trip. Every listening endpoint answers.
@@ -108,8 +106,35 @@ impl Endpoint {
         let mut pipe = self.connect_service(address, PING_SERVICE).await?;
         let start = Instant::now();
         pipe.finish();
-        pipe.recv().await?;
-        Ok(Ping { round_trip: start.elapsed(), peer: pipe.peer().clone(), stats: pipe.stats() })
+        let health = pipe.recv().await?.as_ref().map_or(Health::Ready, Health::from_message);
+        let round_trip = start.elapsed();
+        Ok(Ping { round_trip, peer: pipe.peer().clone(), stats: pipe.stats(), health })
+    }
+
+    /// Replaces the credentials, as a change of their files does. Every later handshake uses the new
+    /// ones, and open pipes go on.
+    ///
+    /// If this end now presents another key or certificate, it connects to its servers again in the
+    /// background, and new pipes then use the new connections. A peer whose certificate is revoked is
+    /// disconnected. One whose key or CA is no longer trusted gets no new pipes, or with
+    /// [`Config::disconnect_untrusted`] is disconnected too.
+    ///
+    /// ```
+    /// # use tensorduct::{ClusterKey, Credentials, Endpoint};
+    /// # #[tokio::main] async fn main() -> tensorduct::Result<()> {
+    /// let (old, new) = (ClusterKey::generate()?, ClusterKey::generate()?);
+    /// let endpoint = Endpoint::new(Credentials::from_key(old.clone()))?;
+    /// endpoint.set_credentials(Credentials::from_key(old).trust(new)?)?;
+    /// # Ok(()) }
+    /// ```
+    pub fn set_credentials(&self, credentials: Credentials) -> Result<()> {
+        self.0.context.set_credentials(credentials)
+    }
+
+    /// Closes the connection of each peer, client or server, that is `unwanted`, and returns how
+    /// many those are. Only [`Config::authorize`] or the credentials keep it from connecting again.
+    pub fn disconnect(&self, unwanted: impl FnMut(&Identity) -> bool) -> usize {
+        self.0.context.disconnect(unwanted)
     }
 
     /// Stops listening and receiving, gives queued messages [`Config::shutdown_grace`] to leave,
@@ -126,6 +151,31 @@ impl Endpoint {
     /// Once polled, the shutdown goes on in the background.
     pub async fn shutdown(&self) {
         self.0.shut_down().await;
+    }
+
+    /// Offers a service whose health starts as `health`.
+    pub(crate) async fn listen_as(
+        &self,
+        address: impl ToAddress,
+        service: &str,
+        health: Health,
+    ) -> Result<Listener> {
+        Marker::new(service)?;
+        let address = address.to_address()?;
+        Ok(Listener::new(self.0.listen(address, service, health).await?, self.0.clone()))
+    }
+
+    /// The connection to `address` that new pipes use, made now if there is none.
+    #[cfg(feature = "rpc")]
+    pub(crate) async fn link(&self, address: &Address) -> Result<super::ServerLink> {
+        let session = self.0.sessions.session(&self.0.context, address).await?;
+        Ok(super::ServerLink::new(session, self.0.clone()))
+    }
+
+    /// Has the dialling of `address`, if that is under way, try once more at once.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn hurry(&self, address: &Address) {
+        self.0.sessions.hurry(address);
     }
 
     /// Unless `patient`, a connection that has no room for another pipe is an error.
@@ -152,7 +202,7 @@ impl Endpoint {
 
     /// A number that nobody else picks. On a simulated network it follows from the seed, the host,
     /// the time and `purpose`, so that a run replays.
-    #[cfg(any(feature = "group", feature = "transfer"))]
+    #[cfg(any(feature = "group", feature = "rpc", feature = "transfer"))]
     pub(crate) fn random_id(&self, purpose: impl std::hash::Hash) -> Result<u64> {
         use std::hash::BuildHasher;
         if let Some(seed) = self.config().network.seed() {

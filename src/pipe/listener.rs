@@ -41,6 +41,11 @@ impl Listener {
     pub fn local_addr(&self) -> SocketAddr {
         self.service.addr()
     }
+
+    #[cfg(feature = "rpc")]
+    pub(crate) fn health_board(&self) -> Arc<super::HealthBoard> {
+        self.service.health.clone()
+    }
 }
 
 impl Drop for Listener {

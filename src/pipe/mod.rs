@@ -23,11 +23,16 @@ mod offer;
 mod proto;
 mod recv_half;
 mod send_half;
+#[cfg(feature = "rpc")]
+mod server_link;
 mod session;
 mod stats;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
 
+pub use connect::Health;
+#[cfg(feature = "rpc")]
+pub(crate) use connect::HealthBoard;
 pub use context::Config;
 #[cfg(any(feature = "rpc", feature = "transfer"))]
 pub(crate) use context::ServiceTasks;
@@ -40,6 +45,8 @@ pub use offer::Offer;
 pub(crate) use proto::harness;
 pub use recv_half::RecvHalf;
 pub use send_half::SendHalf;
+#[cfg(feature = "rpc")]
+pub(crate) use server_link::ServerLink;
 pub use session::Peer;
 #[cfg(feature = "kv")]
 pub(crate) use session::Traffic;

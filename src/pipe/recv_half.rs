@@ -100,6 +100,12 @@ impl RecvHalf {
         self.pipe.change(|pipe, _| pipe.was_turned_away())
     }
 
+    /// Takes no more messages, and tells the peer why.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn stop(&self, why: &crate::Error) {
+        self.pipe.change(|pipe, connection| pipe.stop_receiving(why, connection));
+    }
+
     pub(crate) fn watch(&self) -> Watch {
         self.pipe.watch()
     }

@@ -103,6 +103,11 @@ impl SendHalf {
         self.pipe.change(|pipe, connection| pipe.poll_backlog_below(most, cx, connection))
     }
 
+    #[cfg(feature = "rpc")]
+    pub(crate) fn peer_reads_headers(&self) -> bool {
+        self.pipe.session().peer_has(crate::wire::Hello::HEADERS)
+    }
+
     pub(crate) fn abort_with(&self, reason: Reason) {
         self.pipe.abort(reason);
     }

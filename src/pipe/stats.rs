@@ -2,6 +2,7 @@
 
 use std::{fmt, time::Duration};
 
+use super::connect::Health;
 use super::session::{Peer, PipeRef, Totals};
 use crate::Carrier;
 
@@ -141,6 +142,7 @@ pub struct Ping {
     pub(super) peer: Peer,
     pub(super) round_trip: Duration,
     pub(super) stats: Stats,
+    pub(super) health: Health,
 }
 
 impl Ping {
@@ -152,6 +154,11 @@ impl Ping {
     /// How long the answer took, not counting the time to connect.
     pub fn round_trip(&self) -> Duration {
         self.round_trip
+    }
+
+    /// The worst health of the services on the port that answered.
+    pub fn health(&self) -> Health {
+        self.health
     }
 
     /// The state of the connection.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::BufMut;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{CallError, body};
+use super::{CallError, Headers, body};
 use crate::{
     Error, Message, Result,
     wire::{Cursor, Reason},
@@ -18,6 +18,8 @@ pub(crate) struct Call<'a> {
     /// The time that is left, so that the two ends' clocks need not agree.
     pub(crate) remaining: Option<Duration>,
     pub(crate) method: &'a str,
+    /// Whether headers follow the method's name.
+    pub(crate) has_headers: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,10 +36,32 @@ const NOT_RUN: u8 = 2;
 const FAILED: u8 = 3;
 const DONE: u8 = 4;
 
+/// Set in the first byte of any message that has headers.
+const HAS_HEADERS: u8 = 0x80;
+
+/// Any message after the first, whose body is not yet decoded.
+#[derive(Debug)]
+pub(super) struct Answer {
+    pub(super) kind: AnswerKind,
+    pub(super) headers: Headers,
+    message: Message,
+    /// Where the body starts in the message's metadata.
+    body: usize,
+}
+
+#[derive(Debug)]
+pub(super) enum AnswerKind {
+    Value,
+    ApplicationError,
+    Done,
+    NotRun(Error),
+    Failed(Error),
+}
+
 impl<'a> Call<'a> {
     pub(crate) fn encode(&self) -> Result<Vec<u8>> {
         let mut out = Vec::with_capacity(self.len() + 116);
-        out.put_u8(self.shape as u8);
+        out.put_u8(self.shape as u8 | if self.has_headers { HAS_HEADERS } else { 0 });
         out.put_u64_le(micros(self.remaining));
         out.put_u8(check_name(self.method)?);
         out.put_slice(self.method.as_bytes());
@@ -46,7 +70,8 @@ impl<'a> Call<'a> {
 
     pub(crate) fn decode(metadata: &'a [u8]) -> Result<Self> {
         let mut cursor = Cursor::new(metadata, "call envelope");
-        let shape = match cursor.u8()? {
+        let first = cursor.u8()?;
+        let shape = match first & !HAS_HEADERS {
             0 => Shape::Unary,
             1 => Shape::OneWay,
             2 => Shape::Streaming,
@@ -63,7 +88,19 @@ impl<'a> Call<'a> {
             shape,
             remaining,
             method: method.map_err(|_| Error::protocol("the method's name is not UTF-8"))?,
+            has_headers: first & HAS_HEADERS != 0,
         })
+    }
+
+    /// The headers in the `metadata` that this was read from, and where the body starts.
+    pub(crate) fn headers(&self, metadata: &[u8]) -> Result<(Headers, usize)> {
+        read_headers(metadata, self.len())
+    }
+
+    /// Puts `headers` into an encoded call that has none.
+    pub(super) fn add_headers(message: Message, headers: &Headers) -> Message {
+        let end_of_name = 10 + usize::from(message.metadata()[9]);
+        insert_headers(message, headers, end_of_name)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -109,26 +146,74 @@ pub(super) fn done() -> Message {
     Message::new().with_metadata(&[DONE][..])
 }
 
+/// Puts `headers` into any message after the first.
+pub(super) fn add_headers(message: Message, headers: &Headers) -> Message {
+    insert_headers(message, headers, 1)
+}
+
 /// Reads any message after the first. `None` is [`done`].
 pub(crate) fn open<T: DeserializeOwned, E: DeserializeOwned>(
     message: Message,
 ) -> Result<Option<T>, CallError<E>> {
-    let mut cursor = Cursor::new(message.metadata(), "reply");
-    let tag = cursor.u8().map_err(CallError::Unknown)?;
-    let reason = |mut cursor: Cursor<'_>| {
-        let reason = Reason::decode(&mut cursor)?;
-        cursor.end().map(|()| reason.to_error())
-    };
-    Err(match tag {
-        VALUE => return body::decode(message, 1).map(Some).map_err(CallError::Unknown),
-        DONE => return cursor.end().map(|()| None).map_err(CallError::Unknown),
-        APPLICATION_ERROR => {
-            body::decode(message, 1).map_or_else(CallError::Unknown, CallError::Application)
+    Answer::read(message).map_err(CallError::Unknown)?.decode()
+}
+
+impl Answer {
+    pub(super) fn read(message: Message) -> Result<Self> {
+        let metadata = message.metadata();
+        let tag = Cursor::new(metadata, "reply").u8()? & !HAS_HEADERS;
+        let (headers, body) = read_headers(metadata, 1)?;
+        let mut cursor = Cursor::new(&metadata[body..], "reply");
+        let kind = match tag {
+            VALUE => AnswerKind::Value,
+            APPLICATION_ERROR => AnswerKind::ApplicationError,
+            DONE => AnswerKind::Done,
+            NOT_RUN => AnswerKind::NotRun(Reason::decode(&mut cursor)?.to_error()),
+            FAILED => AnswerKind::Failed(Reason::decode(&mut cursor)?.to_error()),
+            _ => return Err(Error::protocol(format!("a reply has the unknown tag {tag}"))),
+        };
+        if tag != VALUE && tag != APPLICATION_ERROR {
+            cursor.end()?;
         }
-        NOT_RUN => reason(cursor).map_or_else(CallError::Unknown, CallError::NotRun),
-        FAILED => CallError::Unknown(reason(cursor).unwrap_or_else(|malformed| malformed)),
-        _ => CallError::Unknown(Error::protocol(format!("a reply has the unknown tag {tag}"))),
-    })
+        Ok(Self { kind, headers, message, body })
+    }
+
+    /// `None` is [`done`].
+    pub(super) fn decode<T: DeserializeOwned, E: DeserializeOwned>(
+        self,
+    ) -> Result<Option<T>, CallError<E>> {
+        let Self { kind, message, body, .. } = self;
+        match kind {
+            AnswerKind::Value => body::decode(message, body).map(Some).map_err(CallError::Unknown),
+            AnswerKind::Done => Ok(None),
+            AnswerKind::ApplicationError => {
+                Err(body::decode(message, body)
+                    .map_or_else(CallError::Unknown, CallError::Application))
+            }
+            AnswerKind::NotRun(error) => Err(CallError::NotRun(error)),
+            AnswerKind::Failed(error) => Err(CallError::Unknown(error)),
+        }
+    }
+}
+
+/// The headers that start at `start`, if the first byte says that there are any, and their end.
+fn read_headers(metadata: &[u8], start: usize) -> Result<(Headers, usize)> {
+    if metadata[0] & HAS_HEADERS == 0 {
+        return Ok((Headers::new(), start));
+    }
+    Headers::decode(&metadata[start..]).map(|(headers, length)| (headers, start + length))
+}
+
+fn insert_headers(message: Message, headers: &Headers, at: usize) -> Message {
+    if headers.is_empty() {
+        return message;
+    }
+    let (before, after) = message.metadata().split_at(at);
+    let mut metadata = before.to_vec();
+    metadata[0] |= HAS_HEADERS;
+    headers.encode(&mut metadata);
+    metadata.extend(after);
+    message.with_metadata(metadata)
 }
 
 fn tagged(tag: u8) -> Vec<u8> {
@@ -148,6 +233,7 @@ mod tests {
             shape: Shape::OneWay,
             remaining: Some(Duration::from_micros(258)),
             method: "go",
+            has_headers: false,
         };
         let golden = b"\x01\x02\x01\0\0\0\0\0\0\x02go";
         assert_eq!(
@@ -167,6 +253,24 @@ mod tests {
         for (message, golden) in replies {
             assert_eq!(message.metadata(), golden);
         }
+    }
+
+    #[test]
+    fn headers_have_these_bytes() {
+        let mut headers = Headers::new();
+        headers.insert("Id", "7").unwrap();
+        let plain = Message::new().with_metadata(&b"\0\x01\0\0\0\0\0\0\0\x02go\0\xc0"[..]);
+        let golden = b"\x80\x01\0\0\0\0\0\0\0\x02go\x01\x02id\x01\x007\0\xc0";
+        assert_eq!(Call::add_headers(plain, &headers).metadata(), &golden[..]);
+        let read = |bytes| Call::decode(bytes)?.headers(bytes);
+        assert_eq!(read(golden).unwrap(), (headers.clone(), 19));
+        assert!((0..19).all(|cut| read(&golden[..cut]).is_err()));
+
+        let reply = add_headers(value(&7).unwrap(), &headers);
+        assert_eq!(reply.metadata(), &b"\x80\x01\x02id\x01\x007\0\x07"[..]);
+        let answer = Answer::read(reply).unwrap();
+        assert_eq!(answer.headers, headers);
+        assert_eq!(answer.decode::<u8, u8>().unwrap(), Some(7));
     }
 
     #[test]

@@ -30,12 +30,16 @@ impl<E> CallError<E> {
         }
     }
 
-    pub(super) fn blame(self, peer: impl fmt::Display, method: &str) -> Self {
-        let blame = |error: Error| error.with_peer(peer).context(method);
+    /// `error` as a call's failure, by whether the handler `may_have_run`.
+    pub(super) fn failed(error: Error, may_have_run: bool) -> Self {
+        if may_have_run { Self::Unknown(error) } else { Self::NotRun(error) }
+    }
+
+    pub(super) fn map(self, change: impl FnOnce(Error) -> Error) -> Self {
         match self {
             Self::Application(error) => Self::Application(error),
-            Self::NotRun(error) => Self::NotRun(blame(error)),
-            Self::Unknown(error) => Self::Unknown(blame(error)),
+            Self::NotRun(error) => Self::NotRun(change(error)),
+            Self::Unknown(error) => Self::Unknown(change(error)),
         }
     }
 }
@@ -51,5 +55,13 @@ impl<E: fmt::Display + 'static> From<CallError<E>> for Error {
             CallError::NotRun(error) => error.note("the call did not run"),
             CallError::Unknown(error) => error.note("the call may have run"),
         }
+    }
+}
+
+/// A layer's error, which keeps its kind if it is one of ours.
+pub(super) fn from_layer(error: tower::BoxError) -> Error {
+    match error.downcast::<Error>() {
+        Ok(ours) => *ours,
+        Err(other) => Error::new(ErrorKind::Refused, &other).with_source(other),
     }
 }

@@ -31,32 +31,25 @@
 //! # Ok(()) }
 //! ```
 
-mod admission;
 pub(crate) mod body;
 mod client;
-mod client_stream;
-mod context;
-mod dispatch;
 pub(crate) mod envelope;
 mod error;
-mod layer;
+mod headers;
+mod meter;
 mod method;
-mod replies;
-mod router;
 mod server;
-mod server_stream;
 
-pub use client::{Client, gather};
-pub use client_stream::{CallReceiver, CallSender};
-pub use context::Context;
+pub use client::{
+    CallReceiver, CallSender, Client, ClientRequest, ClientResponse, ReplicaState, ReplicaStatus,
+    Replicas, Servers, gather,
+};
 pub use error::CallError;
-pub use layer::{Handlers, Request, Response};
+pub use headers::Headers;
 pub use method::{Method, Payload, StreamingMethod};
 #[cfg(feature = "kv")]
-pub(crate) use replies::SMALL_BYTES;
-pub use router::Router;
-pub use server::Server;
-pub use server_stream::{Inputs, Outputs};
+pub(crate) use server::SMALL_BYTES;
+pub use server::{Context, Handlers, Inputs, Outputs, Request, Response, Router, Server};
 
 /// The service that clients and routers use unless told otherwise.
 const SERVICE: &str = "tensorduct.rpc";

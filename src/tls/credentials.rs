@@ -1,29 +1,30 @@
-//! What a node presents and trusts, and the rustls configurations that follow from it.
+//! What a node presents and trusts, and where that comes from.
 
-use std::{fmt, path::Path, sync::Arc};
-
-use rustls::{
-    ClientConfig, ServerConfig,
-    client::Resumption,
-    pki_types::CertificateDer,
-    server::NoServerSessionStorage,
-    sign::{CertifiedKey, SingleCertAndKey},
-    version::TLS13,
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
 };
-use zeroize::Zeroizing;
 
-use super::{ClusterKey, Identity, cipher::provider, derive, explain, file, pem, verify::Trust};
-use crate::{Error, ErrorKind, Result};
+use super::{
+    ClusterKey, Material, file,
+    follow::{Followed, lasting_path},
+    pem,
+    revocation::RevocationList,
+};
+use crate::{Error, Result};
 
-const ALPN: &[u8] = b"tensorduct";
-/// Several times the size of a system's whole CA bundle.
-const MAX_PEM_BYTES: usize = 1 << 20;
+/// Room for about 200,000 revoked certificates.
+const MAX_LIST_BYTES: usize = 8 << 20;
 
 /// What this node proves to its peers, and what it demands of them.
 ///
 /// A [`ClusterKey`] needs no set-up and proves membership only. Certificates under your own CA
 /// prove each node's name. Both ends must use the same kind. Clones are cheap, and `Debug` shows
 /// no secret.
+///
+/// An endpoint follows the files that its credentials came from, and takes up a change within
+/// 10 s. [`Endpoint::set_credentials`](crate::Endpoint::set_credentials) says what then happens.
 ///
 /// ```
 /// use tensorduct::{ClusterKey, Credentials};
@@ -32,21 +33,33 @@ const MAX_PEM_BYTES: usize = 1 << 20;
 /// # Ok::<(), tensorduct::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Credentials {
-    presented: Presented,
-    trust: Arc<Trust>,
+pub struct Credentials(Arc<Recipe>);
+
+/// How to make the credentials again, and the newest that it has made.
+struct Recipe {
+    base: Base,
+    additions: Vec<Addition>,
+    made: Followed<Material>,
 }
 
 #[derive(Clone)]
-enum Presented {
+enum Base {
+    Fixed(Material),
+    KeyFile(PathBuf),
+    PemFiles([PathBuf; 3]),
+}
+
+#[derive(Clone)]
+enum Addition {
     Key(ClusterKey),
-    Certificate { certified: Arc<CertifiedKey>, secret: Arc<Zeroizing<[u8; 32]>> },
+    Lists(Vec<RevocationList>),
+    ListFile(PathBuf),
 }
 
 impl Credentials {
     /// Presents `key`, and trusts peers that hold it.
     pub fn from_key(key: ClusterKey) -> Self {
-        Self { trust: Arc::new(Trust::Keys(vec![key.clone()])), presented: Presented::Key(key) }
+        Self::new(None, Material::from_key(key))
     }
 
     /// Reads a file of cluster keys, one a line. The first is presented, and all are trusted.
@@ -56,8 +69,8 @@ impl Credentials {
     /// # Ok::<(), tensorduct::Error>(())
     /// ```
     pub fn from_key_file(path: impl AsRef<Path>) -> Result<Self> {
-        let (first, others) = ClusterKey::load_all(path.as_ref())?;
-        others.into_iter().try_fold(Self::from_key(first), Self::trust)
+        let path = path.as_ref();
+        Ok(Self::new(lasting_path(path).map(Base::KeyFile), Material::from_key_file(path)?))
     }
 
     /// Also trusts peers that present `key`, for rotation. Fails on certificate credentials.
@@ -68,16 +81,9 @@ impl Credentials {
     /// let credentials = Credentials::from_key(old).trust(new)?;
     /// # Ok::<(), tensorduct::Error>(())
     /// ```
-    pub fn trust(mut self, key: ClusterKey) -> Result<Self> {
-        let Trust::Keys(keys) = Arc::make_mut(&mut self.trust) else {
-            return Err(Error::invalid(
-                "certificate credentials cannot trust a cluster key; use one kind on all nodes",
-            ));
-        };
-        if keys.iter().all(|known| known.public_key() != key.public_key()) {
-            keys.push(key);
-        }
-        Ok(self)
+    pub fn trust(self, key: ClusterKey) -> Result<Self> {
+        let material = self.material().trusting(key.clone())?;
+        Ok(self.with(Addition::Key(key), material))
     }
 
     /// Presents a certificate, and trusts peers whose certificates a CA in `ca` issued.
@@ -95,11 +101,12 @@ impl Credentials {
         key: impl AsRef<[u8]>,
         ca: impl AsRef<[u8]>,
     ) -> Result<Self> {
-        Self::from_inputs(
+        let material = Material::from_pem(
             pem::Input::new("the certificate chain", cert_chain.as_ref())?,
             pem::Input::new("the private key", key.as_ref())?,
             pem::Input::new("the CA", ca.as_ref())?,
-        )
+        )?;
+        Ok(Self::new(None, material))
     }
 
     /// Reads the three arguments of [`from_pem`](Self::from_pem) from files.
@@ -113,131 +120,131 @@ impl Credentials {
         key: impl AsRef<Path>,
         ca: impl AsRef<Path>,
     ) -> Result<Self> {
-        let read = |path: &Path, what| {
-            let bytes = file::read(path, what, MAX_PEM_BYTES)?;
-            pem::Input::new(format!("the {what} file {path:?}"), &bytes)
+        let paths = [cert.as_ref(), key.as_ref(), ca.as_ref()];
+        let base = match paths.map(lasting_path) {
+            [Some(cert), Some(key), Some(ca)] => Some(Base::PemFiles([cert, key, ca])),
+            _ => None,
         };
-        Self::from_inputs(
-            read(cert.as_ref(), "certificate")?,
-            read(key.as_ref(), "private key")?,
-            read(ca.as_ref(), "CA")?,
-        )
+        Ok(Self::new(base, Material::from_pem_files(paths)?))
     }
 
-    fn from_inputs(chain: pem::Input, key: pem::Input, ca: pem::Input) -> Result<Self> {
-        let provider = provider();
-        let (certified, secret) = pem::certified_key(&chain, &key, &ca, &provider)?;
-        Ok(Self {
-            presented: Presented::Certificate {
-                certified: certified.into(),
-                secret: secret.into(),
-            },
-            trust: Arc::new(Trust::authorities(ca.roots()?, provider)?),
+    /// Also refuses the certificates that `lists` revoke: any number of revocation lists in PEM, or
+    /// one in DER. Of each CA's lists, the newest counts. Fails on a cluster key.
+    pub fn with_crl(self, lists: impl AsRef<[u8]>) -> Result<Self> {
+        let name = "the revocation list";
+        let lists = RevocationList::read(name, lists.as_ref())?;
+        let material = self.material().revoking(name, lists.clone())?;
+        Ok(self.with(Addition::Lists(lists), material))
+    }
+
+    /// Reads the argument of [`with_crl`](Self::with_crl) from a file.
+    ///
+    /// ```no_run
+    /// let credentials = tensorduct::Credentials::from_pem_files("a.pem", "a.key", "ca.pem")?
+    ///     .with_crl_file("ca.crl")?;
+    /// # Ok::<(), tensorduct::Error>(())
+    /// ```
+    pub fn with_crl_file(self, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let (name, lists) = read_lists(path)?;
+        let material = self.material().revoking(&name, lists.clone())?;
+        Ok(self
+            .with(lasting_path(path).map_or(Addition::Lists(lists), Addition::ListFile), material))
+    }
+
+    /// The same credentials, which stay as they are whatever becomes of their files.
+    #[must_use]
+    pub fn without_following(self) -> Self {
+        Self::new(None, self.material())
+    }
+
+    /// What they are now.
+    pub(crate) fn material(&self) -> Material {
+        self.0.made.newest()
+    }
+
+    pub(crate) fn has_files(&self) -> bool {
+        !paths(&self.0.base, &self.0.additions).is_empty()
+    }
+
+    /// Whether the caller is the one to [look at the files](Self::look_at_files) now.
+    pub(crate) fn claim_look(&self) -> bool {
+        self.0.made.claim_look()
+    }
+
+    /// Takes up any change that is whole and of use. It blocks.
+    pub(crate) fn look_at_files(&self) {
+        self.0.made.look(|old| {
+            let new = self.0.make()?;
+            let is_valid = |material: &Material| material.validity().is_none_or(|it| it.is_valid());
+            if let Some(dates) = new.validity().filter(|_| is_valid(old) && !is_valid(&new)) {
+                return Err(Error::invalid(format!(
+                    "the new certificate is valid only from {} to {}",
+                    dates.not_before, dates.not_after
+                )));
+            }
+            Ok(Some(new).filter(|new| !new.is_same_as(old)))
+        });
+    }
+
+    /// Without a `base`, the `material` is fixed.
+    fn new(base: Option<Base>, material: Material) -> Self {
+        Self::from_parts(base.unwrap_or(Base::Fixed(material.clone())), Vec::new(), material)
+    }
+
+    fn with(&self, addition: Addition, material: Material) -> Self {
+        let additions = self.0.additions.iter().cloned().chain([addition]).collect();
+        Self::from_parts(self.0.base.clone(), additions, material)
+    }
+
+    fn from_parts(base: Base, additions: Vec<Addition>, material: Material) -> Self {
+        let made = Followed::new(paths(&base, &additions), material);
+        Self(Arc::new(Recipe { base, additions, made }))
+    }
+}
+
+impl Recipe {
+    fn make(&self) -> Result<Material> {
+        let base = match &self.base {
+            Base::Fixed(material) => material.clone(),
+            Base::KeyFile(path) => Material::from_key_file(path)?,
+            Base::PemFiles(paths) => Material::from_pem_files(paths.each_ref().map(|it| &**it))?,
+        };
+        self.additions.iter().try_fold(base, |material, addition| match addition {
+            Addition::Key(key) => material.trusting(key.clone()),
+            Addition::Lists(lists) => material.revoking("the revocation list", lists.clone()),
+            Addition::ListFile(path) => {
+                let (name, lists) = read_lists(path)?;
+                material.revoking(&name, lists)
+            }
         })
     }
+}
 
-    pub(crate) fn client_config(&self) -> Result<ClientConfig> {
-        let mut config = ClientConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&TLS13])
-            .map_err(unusable)?
-            .dangerous()
-            .with_custom_certificate_verifier(self.trust.clone())
-            .with_client_cert_resolver(self.resolver()?);
-        config.alpn_protocols = vec![ALPN.to_vec()];
-        // A resumed session would skip the check of a key or certificate that is no longer good.
-        config.resumption = Resumption::disabled();
-        config.enable_early_data = false;
-        Ok(config)
-    }
-
-    pub(crate) fn server_config(&self) -> Result<ServerConfig> {
-        let mut config = ServerConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&TLS13])
-            .map_err(unusable)?
-            .with_client_cert_verifier(self.trust.clone())
-            .with_cert_resolver(self.resolver()?);
-        config.alpn_protocols = vec![ALPN.to_vec()];
-        config.ignore_client_order = true;
-        config.session_storage = Arc::new(NoServerSessionStorage {});
-        config.send_tls13_tickets = 0;
-        config.max_early_data_size = 0;
-        Ok(config)
-    }
-
-    /// Who presented `chain`, which a handshake has already verified.
-    pub(crate) fn identify(&self, chain: &[CertificateDer<'_>]) -> Result<Identity> {
-        let refused = |why| Error::new(ErrorKind::Authentication, why);
-        let leaf = chain.first().ok_or_else(|| refused("the peer presented no certificate"))?;
-        match &*self.trust {
-            Trust::Keys(keys) => super::verify::member(keys, leaf)
-                .map(|key| Identity::member(key.fingerprint(), leaf))
-                .map_err(|_| refused("the peer holds no trusted cluster key")),
-            Trust::Authorities { .. } => {
-                Identity::named(leaf).map_err(|_| refused("the peer's certificate is malformed"))
-            }
+fn paths(base: &Base, additions: &[Addition]) -> Vec<PathBuf> {
+    let mut paths = match base {
+        Base::Fixed(_) => Vec::new(),
+        Base::KeyFile(path) => vec![path.clone()],
+        Base::PemFiles(paths) => paths.to_vec(),
+    };
+    for addition in additions {
+        if let Addition::ListFile(path) = addition {
+            paths.push(path.clone());
         }
     }
+    paths
+}
 
-    /// A secret that depends only on the presented key, `label` and `context`, and so survives a
-    /// restart. All holders of a cluster key derive the same one.
-    pub(crate) fn derive_secret(&self, label: &str, context: &[u8]) -> Zeroizing<[u8; 32]> {
-        let secret: &[u8; 32] = match &self.presented {
-            Presented::Key(key) => key.secret(),
-            Presented::Certificate { secret, .. } => secret,
-        };
-        // The length keeps ("ab", "c") apart from ("a", "bc").
-        let length = (label.len() as u64).to_be_bytes();
-        derive::hkdf(secret, &[b"secret", &length, label.as_bytes(), context])
-    }
-
-    /// Explains a failed handshake from its TLS alert and the text of the rustls error.
-    /// `by_peer` says that the other end rejected this one.
-    pub(crate) fn explain_failure(&self, alert: u8, detail: &str, by_peer: bool) -> Error {
-        let keys = match &*self.trust {
-            Trust::Keys(keys) => keys.as_slice(),
-            Trust::Authorities { .. } => &[],
-        };
-        Error::new(ErrorKind::Authentication, explain::failure(keys, alert, detail, by_peer))
-    }
-
-    /// The size of the chain of certificates that a handshake sends, unless it is a cluster key's.
-    pub(crate) fn chain_bytes(&self) -> usize {
-        let Presented::Certificate { certified, .. } = &self.presented else { return 0 };
-        // Each has five bytes of framing.
-        certified.cert.iter().map(|cert| cert.len() + 5).sum()
-    }
-
-    pub(super) fn resolver(&self) -> Result<Arc<SingleCertAndKey>> {
-        let certified = match &self.presented {
-            Presented::Certificate { certified, .. } => certified.clone(),
-            Presented::Key(key) => {
-                let (certificate, key) = derive::certificate(key.secret())?;
-                CertifiedKey::from_der(vec![certificate], key, &provider())
-                    .map_err(unusable)?
-                    .into()
-            }
-        };
-        Ok(Arc::new(certified.into()))
-    }
+/// What errors call the file, and its lists.
+fn read_lists(path: &Path) -> Result<(String, Vec<RevocationList>)> {
+    let bytes = file::read(path, "revocation list", MAX_LIST_BYTES)?;
+    let name = format!("the revocation list file {path:?}");
+    let lists = RevocationList::read(&name, &bytes)?;
+    Ok((name, lists))
 }
 
 impl fmt::Debug for Credentials {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut out = f.debug_struct("Credentials");
-        match &self.presented {
-            Presented::Key(key) => out.field("presents", key),
-            Presented::Certificate { certified, .. } => match self.identify(&certified.cert) {
-                Ok(identity) => out.field("presents", &identity),
-                Err(_) => &mut out,
-            },
-        };
-        if let Trust::Keys(keys) = &*self.trust {
-            out.field("trusts", keys);
-        }
-        out.finish_non_exhaustive()
+        self.material().fmt(f)
     }
-}
-
-fn unusable(error: rustls::Error) -> Error {
-    Error::caused(ErrorKind::InvalidInput, "cannot configure TLS", error)
 }

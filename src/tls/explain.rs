@@ -48,6 +48,11 @@ pub(super) fn failure(keys: &[ClusterKey], alert: u8, detail: &str, by_peer: boo
         Alert::CertificateExpired => {
             format!("{certificate} has expired{quoted}; renew it, or check {judge}'s clock")
         }
+        Alert::CertificateRevoked => format!("{certificate} has been revoked; issue a new one"),
+        _ if says("revocation list") => format!(
+            "{judge} cannot check {certificate} against its revocation list{quoted}; replace that \
+             list with one that the CA has signed"
+        ),
         Alert::UnknownCA => format!(
             "{certificate} is from an unknown CA; add that CA to {judge}'s CA file, and any \
              intermediates to {judged}'s chain"

@@ -5,6 +5,8 @@ use std::{fmt, net::IpAddr, sync::Arc};
 use rustls::pki_types::DnsName;
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509Error};
 
+use crate::uri;
+
 /// What a peer proved in the handshake: the names in its certificate, or which cluster key it
 /// holds. All holders of one cluster key have the same identity.
 ///
@@ -26,8 +28,8 @@ struct Inner {
 }
 
 impl Identity {
-    /// The certificate's DNS and IP subject alternative names, in its order and in lower case.
-    /// Empty under a cluster key.
+    /// The certificate's subject alternative names: its DNS names and IP addresses, in its order and
+    /// in lower case, and then its URIs. Empty under a cluster key.
     pub fn names(&self) -> &[String] {
         &self.0.names
     }
@@ -38,11 +40,13 @@ impl Identity {
     }
 
     /// Whether `name` is one of [`names`](Self::names), ignoring case, a final dot and the
-    /// spelling of an IP address. A wildcard in the certificate matches only itself.
+    /// spelling of an IP address. A wildcard in the certificate matches only itself. Of a URI, only
+    /// the scheme and the host ignore case.
     pub fn has_name(&self, name: &str) -> bool {
         let name = match name.parse::<IpAddr>() {
             Ok(ip) => ip.to_string(),
-            Err(_) => name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase(),
+            Err(_) => uri::canonical(name)
+                .unwrap_or_else(|| name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase()),
         };
         self.0.names.contains(&name)
     }
@@ -56,6 +60,13 @@ impl Identity {
     /// The peer's certificate, in DER. Under a cluster key, only its public key was verified.
     pub fn certificate(&self) -> &[u8] {
         &self.0.certificate
+    }
+
+    /// Whether `other` may be the same node, after a rotation of its key or certificate.
+    pub(crate) fn is_same_party(&self, other: &Self) -> bool {
+        let are_members = self.key_fingerprint().is_some() && other.key_fingerprint().is_some();
+        let share_names = !self.names().is_empty() && self.names() == other.names();
+        are_members || share_names || self == other
     }
 
     /// A holder of a cluster key. It could write any name into its certificate, so it has none.
@@ -94,18 +105,19 @@ impl fmt::Debug for Identity {
     }
 }
 
-/// The DNS names and IP addresses in the subjectAltName extension (RFC 5280, section 4.2.1.6).
+/// The names in the subjectAltName extension (RFC 5280, section 4.2.1.6).
 fn alternative_names(certificate: &[u8]) -> Result<Vec<String>, X509Error> {
     let (_, certificate) = X509Certificate::from_der(certificate)?;
     let extension = certificate.subject_alternative_name()?;
-    Ok(extension
-        .iter()
-        .flat_map(|names| &names.value.general_names)
-        .filter_map(general_name)
-        .collect())
+    let all = extension.iter().flat_map(|names| &names.value.general_names);
+    let uris = all.clone().filter_map(|name| match name {
+        GeneralName::URI(text) => uri::canonical(text),
+        _ => None,
+    });
+    Ok(all.filter_map(host_name).chain(uris).collect())
 }
 
-fn general_name(name: &GeneralName) -> Option<String> {
+fn host_name(name: &GeneralName) -> Option<String> {
     match *name {
         GeneralName::DNSName(name) => {
             // Keeps out control characters, and DNS names that would pass for IP addresses.

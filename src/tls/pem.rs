@@ -3,7 +3,7 @@
 use rustls::{
     RootCertStore,
     crypto::CryptoProvider,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer, pem::PemObject},
     sign::CertifiedKey,
 };
 use x509_parser::{
@@ -54,6 +54,16 @@ impl Input {
                 .map_err(|error| self.error(format!("holds an unusable certificate ({error})")))?;
         }
         Ok(roots)
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(super) fn revocation_lists(&self) -> Result<Vec<CertificateRevocationListDer<'static>>> {
+        CertificateRevocationListDer::pem_slice_iter(self.text.as_bytes())
+            .collect::<Result<_, _>>()
+            .map_err(|_| self.error(DAMAGED))
     }
 
     /// At least one certificate.

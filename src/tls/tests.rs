@@ -54,16 +54,19 @@ fn handshake(client: ClientConfig, server: ServerConfig) -> Result<[Connection; 
 
 /// The server as the client sees it, and the client as the server sees it.
 fn connect(client: &Credentials, server: &Credentials) -> Result<[Identity; 2], Failure> {
-    let [a, b] = handshake(client.client_config().unwrap(), server.server_config().unwrap())?;
+    let [a, b] = handshake(
+        client.material().client_config().unwrap(),
+        server.material().server_config().unwrap(),
+    )?;
     Ok([(client, a), (server, b)]
-        .map(|(own, end)| own.identify(end.peer_certificates().unwrap()).unwrap()))
+        .map(|(own, end)| own.material().identify(end.peer_certificates().unwrap()).unwrap()))
 }
 
 #[track_caller]
 fn assert_refused(client: &Credentials, server: &Credentials, hints: [&str; 2]) {
     let Failure { by_server, alert, detail } = connect(client, server).unwrap_err();
     for (own, by_peer, hint) in [(client, by_server, hints[0]), (server, !by_server, hints[1])] {
-        let error = own.explain_failure(alert, &detail, by_peer);
+        let error = own.material().explain_failure(alert, &detail, by_peer);
         assert_eq!(error.kind(), ErrorKind::Authentication);
         assert!(error.to_string().contains(hint), "{error}");
     }
@@ -109,7 +112,8 @@ fn a_cluster_key_works_at_any_time_with_a_full_aes_128_handshake() {
         }
     }
     let own = member();
-    let (mut client, mut server) = (own.client_config().unwrap(), own.server_config().unwrap());
+    let (mut client, mut server) =
+        (own.material().client_config().unwrap(), own.material().server_config().unwrap());
     for seconds in [0, 1, 1 << 40] {
         client.time_provider = Arc::new(Clock(seconds));
         server.time_provider = Arc::new(Clock(seconds));
@@ -193,12 +197,14 @@ fn each_bad_certificate_is_explained_to_both_ends_in_both_roles() {
 
 #[test]
 fn a_certificate_is_useless_without_its_private_key() {
-    let certified = |own: &Credentials| own.resolver().unwrap().resolve(&[], &[]).unwrap();
+    let certified =
+        |own: &Credentials| own.material().resolver().unwrap().resolve(&[], &[]).unwrap();
     let ca = Ca::new("ca");
     for (own, other) in [(member(), member()), (ca.node(NODE, |_| ()), ca.node(NODE, |_| ()))] {
         let copied = CertifiedKey::new(certified(&own).cert.clone(), certified(&other).key.clone());
         let copied = Arc::new(SingleCertAndKey::from(copied));
-        let (client, server) = (own.client_config().unwrap(), own.server_config().unwrap());
+        let (client, server) =
+            (own.material().client_config().unwrap(), own.material().server_config().unwrap());
         let (mut bad_client, mut bad_server) = (client.clone(), server.clone());
         bad_client.client_auth_cert_resolver = copied.clone();
         bad_server.cert_resolver = copied;
@@ -221,12 +227,12 @@ fn anonymous_clients_and_other_protocols_are_refused() {
         }
     }
     for own in [member(), Ca::new("ca").node(NODE, |_| ())] {
-        let [mut anonymous, mut web] = [(); 2].map(|()| own.client_config().unwrap());
+        let [mut anonymous, mut web] = [(); 2].map(|()| own.material().client_config().unwrap());
         anonymous.client_auth_cert_resolver = Arc::new(Anonymous);
         web.alpn_protocols = vec![b"h3".to_vec()];
         for (client, hint) in [(anonymous, "no client certificate"), (web, "not a tensorduct")] {
-            let failure = handshake(client, own.server_config().unwrap()).unwrap_err();
-            let error = own.explain_failure(failure.alert, &failure.detail, false);
+            let failure = handshake(client, own.material().server_config().unwrap()).unwrap_err();
+            let error = own.material().explain_failure(failure.alert, &failure.detail, false);
             assert!(error.to_string().contains(hint), "{error}");
             // The kind that dialling does not retry.
             assert_eq!(error.kind(), crate::ErrorKind::Authentication);
@@ -236,7 +242,7 @@ fn anonymous_clients_and_other_protocols_are_refused() {
 
 #[test]
 fn a_reason_from_the_peer_stays_one_short_line() {
-    let error = member().explain_failure(255, &"é\n".repeat(5000), true).to_string();
+    let error = member().material().explain_failure(255, &"é\n".repeat(5000), true).to_string();
     assert!(error.len() < 1000 && !error.contains('\n'));
 }
 
@@ -293,10 +299,10 @@ fn derived_secrets_depend_only_on_the_presented_key_label_and_context() {
     let own = member();
     let rotating = own.clone().trust(ClusterKey::generate().unwrap()).unwrap();
     for (own, same, other) in [(own, rotating, member()), (load(), load(), ca.node(NODE, |_| ()))] {
-        let secret = own.derive_secret("ab", b"c");
-        assert_eq!(secret, same.derive_secret("ab", b"c"));
-        assert_ne!(secret, other.derive_secret("ab", b"c"));
-        assert_ne!(secret, own.derive_secret("a", b"bc"));
-        assert_ne!(secret, own.derive_secret("ab", b"d"));
+        let secret = own.material().derive_secret("ab", b"c");
+        assert_eq!(secret, same.material().derive_secret("ab", b"c"));
+        assert_ne!(secret, other.material().derive_secret("ab", b"c"));
+        assert_ne!(secret, own.material().derive_secret("a", b"bc"));
+        assert_ne!(secret, own.material().derive_secret("ab", b"d"));
     }
 }

@@ -8,17 +8,18 @@ use rustls::{
     client::{
         WebPkiServerVerifier,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor,
     },
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::{
-        VerifierBuilderError, WebPkiClientVerifier,
+        ParsedCertificate, VerifierBuilderError, WebPkiClientVerifier,
         danger::{ClientCertVerified, ClientCertVerifier},
     },
 };
 use webpki::EndEntityCert;
 
-use super::{ClusterKey, cipher::provider, derive};
+use super::{ClusterKey, Identity, cipher::provider, derive, revocation::RevocationList};
 
 /// All of them, even under a cluster key: a peer with another kind of key then gets as far as
 /// showing its certificate, and both ends can say what is wrong.
@@ -31,7 +32,20 @@ pub(super) enum Trust {
     /// Holders of these keys, of which this node presents the first.
     Keys(Vec<ClusterKey>),
     /// Holders of certificates under the user's CAs.
-    Authorities { servers: Arc<WebPkiServerVerifier>, clients: Arc<dyn ClientCertVerifier> },
+    Authorities {
+        roots: Arc<RootCertStore>,
+        lists: Vec<RevocationList>,
+        servers: Arc<WebPkiServerVerifier>,
+        clients: Arc<dyn ClientCertVerifier>,
+    },
+}
+
+/// What a client checks a server with.
+#[derive(Debug)]
+pub(crate) struct ServerCheck {
+    pub(super) trust: Arc<Trust>,
+    /// Stands in for the name that rustls passes, which cannot be a URI.
+    pub(crate) uri: Option<String>,
 }
 
 /// The rejections that TLS has no alert for. rustls prints the `Debug` form, which reaches the
@@ -44,6 +58,8 @@ enum Mismatch {
     ExpectedClusterKey,
     #[error("expected a certificate under a CA")]
     ExpectedCaCertificate,
+    #[error("expected the name {expected}, but the certificate has {has:?}")]
+    NotValidForName { expected: String, has: Vec<String> },
 }
 
 impl From<Mismatch> for Error {
@@ -54,19 +70,42 @@ impl From<Mismatch> for Error {
 
 impl Trust {
     pub(super) fn authorities(
-        roots: RootCertStore,
-        provider: Arc<CryptoProvider>,
+        roots: Arc<RootCertStore>,
+        mut lists: Vec<RevocationList>,
     ) -> crate::Result<Self> {
-        let roots = Arc::new(roots);
+        // webpki reads only the first list of each issuer.
+        lists.sort_by_key(|list| std::cmp::Reverse(list.age_order()));
+        let encoded = || lists.iter().map(RevocationList::der);
         let unusable = |error: VerifierBuilderError| {
             crate::Error::caused(crate::ErrorKind::InvalidInput, "unusable CA", error)
         };
-        let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
-        let clients = WebPkiClientVerifier::builder_with_provider(roots, provider);
+        // A CA that has no list has revoked nothing.
+        let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider())
+            .with_crls(encoded())
+            .allow_unknown_revocation_status();
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider())
+            .with_crls(encoded())
+            .allow_unknown_revocation_status();
         Ok(Self::Authorities {
             servers: servers.build().map_err(unusable)?,
             clients: clients.build().map_err(unusable)?,
+            roots,
+            lists,
         })
+    }
+
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Keys(ours), Self::Keys(theirs)) => ours
+                .iter()
+                .map(ClusterKey::public_key)
+                .eq(theirs.iter().map(ClusterKey::public_key)),
+            (
+                Self::Authorities { roots, lists, .. },
+                Self::Authorities { roots: their_roots, lists: their_lists, .. },
+            ) => roots.roots == their_roots.roots && lists == their_lists,
+            _ => false,
+        }
     }
 }
 
@@ -92,12 +131,17 @@ fn looks_derived(certificate: &CertificateDer<'_>) -> bool {
         .is_ok_and(|parsed| parsed.issuer().ends_with(derive::COMMON_NAME.as_bytes()))
 }
 
+fn is_wrong_name(error: &Error) -> bool {
+    use CertificateError::{NotValidForName, NotValidForNameContext};
+    matches!(error, Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
+}
+
 /// Replaces webpki's complaint when the real trouble is that the peer uses a cluster key.
 fn refine(error: Error, certificate: &CertificateDer<'_>) -> Error {
     if looks_derived(certificate) { Mismatch::ExpectedCaCertificate.into() } else { error }
 }
 
-impl ServerCertVerifier for Trust {
+impl ServerCertVerifier for ServerCheck {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -106,12 +150,31 @@ impl ServerCertVerifier for Trust {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        match self {
-            Self::Keys(keys) => member(keys, leaf).map(|_| ServerCertVerified::assertion()),
-            Self::Authorities { servers, .. } => servers
-                .verify_server_cert(leaf, intermediates, name, ocsp, now)
-                .map_err(|error| refine(error, leaf)),
+        let (roots, servers) = match &*self.trust {
+            Trust::Keys(keys) => {
+                return member(keys, leaf).map(|_| ServerCertVerified::assertion());
+            }
+            Trust::Authorities { roots, servers, .. } => (roots, servers),
+        };
+        let verified = servers.verify_server_cert(leaf, intermediates, name, ocsp, now);
+        let verified = verified.map_err(|error| refine(error, leaf));
+        let is_only_the_name = verified.as_ref().err().is_none_or(is_wrong_name);
+        let Some(uri) = self.uri.as_ref().filter(|_| is_only_the_name) else { return verified };
+        // rustls looks at the name last. The chain is checked again so as not to depend on that.
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            roots,
+            intermediates,
+            now,
+            ALGORITHMS.all,
+        )?;
+        let identity = Identity::named(leaf).map_err(|_| CertificateError::BadEncoding)?;
+        if identity.has_name(uri) {
+            return Ok(ServerCertVerified::assertion());
         }
+        Err(Mismatch::NotValidForName { expected: uri.clone(), has: identity.names().to_vec() }
+            .into())
     }
 
     fn verify_tls12_signature(

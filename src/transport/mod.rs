@@ -16,6 +16,7 @@ pub(crate) mod same_host;
 pub mod sim;
 mod socket;
 mod tcp;
+mod tls;
 mod tuning;
 mod udp;
 #[cfg_attr(windows, path = "watched_always.rs")]
@@ -28,4 +29,5 @@ pub use socket::Carrier;
 pub(crate) use socket::Network;
 #[cfg(feature = "fuzzing")]
 pub(crate) use tcp::Frames;
+pub(crate) use tls::Tls;
 pub(crate) use tuning::{Settings, Transport};

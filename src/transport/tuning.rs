@@ -1,24 +1,28 @@
 //! How QUIC is configured, and why.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use aws_lc_rs::hmac;
 use quinn_proto::{
     AckFrequencyConfig, ClientConfig, EndpointConfig, HashedConnectionIdGenerator,
     MtuDiscoveryConfig, ServerConfig, TransportConfig, VarInt,
     congestion::{ControllerFactory, CubicConfig},
-    crypto::rustls::{QuicClientConfig, QuicServerConfig},
+    crypto::rustls::QuicClientConfig,
 };
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
 use super::{
-    Carrier, Congestion, Network,
+    Carrier, Congestion, Network, Tls,
     congestion::{self, BypassFactory, Hints},
     datagram::Route,
     tcp,
 };
-use crate::{Credentials, Error, Result};
+use crate::{Credentials, Result, sync::lock};
 
 /// The most UDP payload in one system call, over IPv4 or IPv6.
 pub(super) const MAX_BATCH_BYTES: usize = 65_487;
@@ -63,12 +67,12 @@ pub(crate) struct Settings {
 /// What all ports of one endpoint share.
 pub(crate) struct Transport {
     pub(crate) settings: Settings,
-    pub(crate) credentials: Credentials,
+    tls: Mutex<Arc<Tls>>,
     pub(crate) tasks: TaskTracker,
     pub(crate) runtime: Handle,
     /// Each admitted connection holds a clone.
     pub(super) company: Arc<()>,
-    client: Arc<QuicClientConfig>,
+    /// It holds the key of the tokens by which clients prove their address, which outlasts a `Tls`.
     server: ServerConfig,
 }
 
@@ -88,24 +92,28 @@ impl PortKeys {
 
 impl Transport {
     pub(crate) fn new(
-        credentials: Credentials,
+        credentials: &Credentials,
         settings: Settings,
         runtime: Handle,
     ) -> Result<Self> {
-        let client = QuicClientConfig::try_from(credentials.client_config()?);
-        let server = QuicServerConfig::try_from(credentials.server_config()?);
-        let unusable = |error| Error::invalid(&error).with_source(error);
-        let client = client.map_err(unusable)?;
-        let server = server.map_err(unusable)?;
+        let tls = Tls::new(credentials.material())?;
         Ok(Self {
             settings,
-            credentials,
             tasks: TaskTracker::new(),
             runtime,
             company: Arc::default(),
-            client: Arc::new(client),
-            server: ServerConfig::with_crypto(Arc::new(server)),
+            server: ServerConfig::with_crypto(tls.server.clone()),
+            tls: Mutex::new(tls),
         })
+    }
+
+    /// What new connections use.
+    pub(crate) fn tls(&self) -> Arc<Tls> {
+        lock(&self.tls).clone()
+    }
+
+    pub(crate) fn set_tls(&self, tls: Arc<Tls>) {
+        *lock(&self.tls) = tls;
     }
 
     /// Spawns a task that shutdown waits for.
@@ -117,7 +125,8 @@ impl Transport {
     pub(super) fn port_keys(&self, addr: SocketAddr) -> PortKeys {
         // Many hosts bind the same wildcard address, and must not be able to reset each other.
         let place = format!("{addr} {}", host_name());
-        let secret = |label| self.credentials.derive_secret(label, place.as_bytes());
+        let tls = self.tls();
+        let secret = |label| tls.material.derive_secret(label, place.as_bytes());
         PortKeys {
             reset: Arc::new(hmac::Key::new(hmac::HMAC_SHA256, &*secret("stateless reset"))),
             ids: bytemuck::pod_read_unaligned(&secret("connection id")[..8]),
@@ -138,22 +147,26 @@ impl Transport {
 
     pub(super) fn client_config(
         &self,
+        tls: &Tls,
+        crypto: Arc<QuicClientConfig>,
         peer: SocketAddr,
         carrier: Carrier,
     ) -> (ClientConfig, Arc<Hints>) {
-        let (path, hints) = self.path_config(peer, carrier);
-        let mut config = ClientConfig::new(self.client.clone());
+        let (path, hints) = self.path_config(tls, peer, carrier);
+        let mut config = ClientConfig::new(crypto);
         config.transport_config(path);
         (config, hints)
     }
 
     pub(super) fn server_config(
         &self,
+        tls: &Tls,
         peer: SocketAddr,
         carrier: Carrier,
     ) -> (Arc<ServerConfig>, Arc<Hints>) {
-        let (path, hints) = self.path_config(peer, carrier);
+        let (path, hints) = self.path_config(tls, peer, carrier);
         let mut config = self.server.clone();
+        config.crypto = tls.server.clone();
         config.transport_config(path);
         (Arc::new(config), hints)
     }
@@ -166,6 +179,7 @@ impl Transport {
     /// QUIC's settings for one connection, and the way to its congestion controller.
     fn path_config(
         &self,
+        tls: &Tls,
         peer: SocketAddr,
         carrier: Carrier,
     ) -> (Arc<TransportConfig>, Arc<Hints>) {
@@ -177,7 +191,7 @@ impl Transport {
         };
         let packet = route.payload.clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
         let first_packet = match route.local {
-            true if self.credentials.chain_bytes() <= FEW_CERTIFICATE_BYTES => packet,
+            true if tls.material.chain_bytes() <= FEW_CERTIFICATE_BYTES => packet,
             true => packet.min(CAUTIOUS_PACKET_BYTES),
             false => MIN_PACKET_BYTES,
         };

@@ -57,6 +57,12 @@ impl Hello {
     /// The speaker knows the dtypes that are [only carried](crate::DType::is_only_carried).
     pub const CARRIED_DTYPES: u64 = 32;
 
+    /// The speaker tells a client that asks how its services are.
+    pub const HEALTH: u64 = 64;
+
+    /// The speaker reads the headers of calls and replies.
+    pub const HEADERS: u64 = 128;
+
     /// A hello with no capabilities, no token and an unknown socket buffer.
     pub fn new(limits: Limits, budget: u64, pipes: u32) -> Self {
         Self {

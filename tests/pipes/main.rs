@@ -4,6 +4,8 @@
 #[path = "../common/mod.rs"]
 pub mod common;
 
+#[path = "../common/authority.rs"]
+pub mod authority;
 mod budget;
 mod cancel;
 mod connecting;
@@ -16,6 +18,7 @@ mod idle;
 mod obstacles;
 mod outages;
 mod posted;
+mod renewal;
 mod runtimes;
 #[cfg(target_os = "linux")]
 mod same_host;

@@ -119,6 +119,15 @@ impl Process {
         line
     }
 
+    /// The next line of its standard error.
+    pub async fn error_line(&mut self) -> String {
+        // One byte at a time, so that the rest is left for `wait`.
+        let mut stderr = BufReader::with_capacity(1, self.child.stderr.as_mut().unwrap());
+        let mut line = String::new();
+        timeout(PATIENCE, stderr.read_line(&mut line)).await.unwrap().unwrap();
+        line
+    }
+
     pub fn signal(&self, signal: Signal) {
         let id = self.id().try_into().unwrap();
         kill_process(Pid::from_raw(id).unwrap(), signal).unwrap();

@@ -6,7 +6,10 @@ pub mod common;
 
 mod calls;
 mod failures;
+mod headers;
 mod layers;
+mod metrics;
+mod replicas;
 mod replies;
 mod shutdown;
 mod streams;

@@ -32,11 +32,33 @@ impl<'py> FromPyObject<'_, 'py> for PythonCarrier {
     }
 }
 
+/// This node's own files, any revocation lists, and whether to follow them.
 #[derive(FromPyObject)]
-enum CredentialFiles {
+struct CredentialFiles(OwnFiles, Option<PathBuf>, bool);
+
+#[derive(FromPyObject)]
+enum OwnFiles {
     /// The certificate chain, its private key and the authorities.
     Pem(PathBuf, PathBuf, PathBuf),
     Key(PathBuf),
+}
+
+impl CredentialFiles {
+    fn read(self) -> tensorduct::Result<Credentials> {
+        let Self(own, lists, follows) = self;
+        let credentials = match own {
+            OwnFiles::Pem(chain, key, ca) => Credentials::from_pem_files(chain, key, ca),
+            OwnFiles::Key(path) => Credentials::from_key_file(path),
+        }?;
+        let credentials = lists.into_iter().try_fold(credentials, Credentials::with_crl_file)?;
+        Ok(if follows { credentials } else { credentials.without_following() })
+    }
+}
+
+/// Starts to serve the process's metrics, and returns the address.
+#[pyfunction]
+pub fn serve_metrics(py: Python<'_>, address: String) -> PyResult<String> {
+    py.detach(|| tensorduct::serve_metrics(address)).map(|bound| bound.to_string()).or_raise()
 }
 
 #[pymethods]
@@ -58,10 +80,7 @@ impl Endpoint {
         let congestion = if cubic { Congestion::Cubic } else { Congestion::Model };
         let config = config(keywords)?.congestion(congestion);
         let made = py.detach(|| {
-            let credentials = match files {
-                CredentialFiles::Pem(chain, key, ca) => Credentials::from_pem_files(chain, key, ca),
-                CredentialFiles::Key(path) => Credentials::from_key_file(path),
-            }?;
+            let credentials = files.read()?;
             let network = Network::start(threads as usize)?;
             let config = config.runtime(network.runtime().clone());
             let endpoint = tensorduct::Endpoint::with_config(credentials, config)?;
@@ -94,8 +113,18 @@ impl Endpoint {
         self.0.run(|endpoint| async move {
             let ping = endpoint.ping(address).await?;
             let seconds = ping.round_trip().as_secs_f64();
-            Ok((seconds, peer_fields(ping.peer()), Stats::from(ping.stats())))
+            Ok((seconds, peer_fields(ping.peer()), Stats::from(ping.stats()), ping.health().to_string()))
         })
+    }
+
+    fn set_credentials(&self, py: Python<'_>, files: CredentialFiles) -> PyResult<()> {
+        let endpoint = self.0.value()?;
+        py.detach(|| endpoint.set_credentials(files.read()?)).or_raise()
+    }
+
+    fn disconnect(&self, py: Python<'_>, name: &str) -> PyResult<usize> {
+        let endpoint = self.0.value()?;
+        Ok(py.detach(|| endpoint.disconnect(|peer| is_known_as(peer, name))))
     }
 
     fn close(&self) -> PyResult<Future> {
@@ -124,6 +153,7 @@ fn config(keywords: &Bound<'_, PyDict>) -> PyResult<Config> {
         .set("socket_buffer", Config::socket_buffer)?
         .set("lanes", Config::lanes)?
         .set("shared_memory", Config::shared_memory)?
+        .set("disconnect_untrusted", Config::disconnect_untrusted)?
         .set("accept_tcp", Config::accept_tcp)?
         .set("connect_over", |config, PythonCarrier(carrier)| config.connect_over(carrier))?
         .set("ports", |config, [first, last]: [u16; 2]| config.ports(first..=last))?

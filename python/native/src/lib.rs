@@ -51,7 +51,7 @@ mod _native {
     use super::{
         bell::Bell,
         cluster::{generate_key, load_hosts, rank_from_env},
-        endpoint::{Endpoint, Listener},
+        endpoint::{Endpoint, Listener, serve_metrics},
         exit::{
             begin_exit_stage, close_endpoints, has_open_endpoints, is_closing_dropped,
             outlast_exit_stage,
@@ -68,7 +68,7 @@ mod _native {
         mailbox::{forget_parent, free_discarded, running_networks},
         pipe::Pipe,
         queue::{QueueReceiver, QueueSender},
-        rpc::{Call, RpcClient, RpcServer, Stream},
+        rpc::{Call, Replicas, RpcClient, RpcServer, Stream},
         run_command,
         shared_tensor::SharedTensor,
         tensor::Tensor,

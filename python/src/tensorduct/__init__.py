@@ -35,6 +35,7 @@ from ._errors import (
 )
 from ._group import Group, Operation, Outcome
 from ._message import Descriptor, Message, Sent, TensorLike, TensorSpec
+from ._metrics import serve_metrics
 from ._native import Feedback, SharedTensor, Tensor
 from ._native import __version__ as __version__
 from ._pipe import Pipe
@@ -86,6 +87,7 @@ __all__ = [
     "kv",
     "queue",
     "rpc",
+    "serve_metrics",
     "transfer",
 ]
 

@@ -9,7 +9,7 @@ from ._closing import Closing
 from ._cluster import AddressLike, FilePath, Peer, local, target
 from ._errors import InvalidInput, NotFound
 from ._pipe import Pipe
-from ._stats import Ping, Stats
+from ._stats import Health, Ping, Stats
 
 KEY_VARIABLE = "TENSORDUCT_KEY_FILE"
 
@@ -24,6 +24,9 @@ class BaseEndpoint:
         cert_file: FilePath | None = None,
         cert_key_file: FilePath | None = None,
         ca_file: FilePath | None = None,
+        crl_file: FilePath | None = None,
+        follow_files: bool = True,
+        disconnect_untrusted: bool = False,
         allow: Sequence[str] | None = None,
         liveness: float = 20.0,
         connect_timeout: float = 30.0,
@@ -50,6 +53,9 @@ class BaseEndpoint:
 
         The credentials are the cluster key in `key_file`, which defaults to $TENSORDUCT_KEY_FILE,
         or else three PEM files: a certificate, its private key, and the authorities to trust.
+        `crl_file` holds revocation lists. With `follow_files`, a change of any of them is taken up
+        within 10 s, as by `set_credentials`.
+
         `allow` lists the only peers to accept, by a name in their certificate or by their key's
         fingerprint. `liveness` is how many seconds a peer may be silent. `ports` is the first and
         the last UDP port to use. By default there is a thread for every two cores, up to 8, and as
@@ -60,6 +66,7 @@ class BaseEndpoint:
             raise InvalidInput(f'congestion must be "model" or "cubic", not {congestion!r}')
         settings: dict[str, Any] = {
             "allow": allow,
+            "disconnect_untrusted": disconnect_untrusted,
             "liveness": liveness,
             "connect_timeout": connect_timeout,
             "idle_timeout": idle_timeout,
@@ -79,10 +86,35 @@ class BaseEndpoint:
             "max_tensors": max_tensors,
             "max_metadata_bytes": max_metadata_bytes,
         }
-        files = _credential_files(key_file, cert_file, cert_key_file, ca_file)
+        files = _own_files(key_file, cert_file, cert_key_file, ca_file), crl_file, follow_files
         self._native = _native.Endpoint(files, threads, congestion == "cubic", settings)
         _housekeeping.start()
         _exit.watch_for_exit()
+
+    def set_credentials(
+        self,
+        key_file: FilePath | None = None,
+        *,
+        cert_file: FilePath | None = None,
+        cert_key_file: FilePath | None = None,
+        ca_file: FilePath | None = None,
+        crl_file: FilePath | None = None,
+        follow_files: bool = True,
+    ) -> None:
+        """Uses these files for every later handshake. Open pipes and calls go on.
+
+        A peer whose certificate is revoked is disconnected. One whose key or CA is no longer
+        trusted gets no new pipes or calls, or with `disconnect_untrusted` is disconnected too.
+        """
+        own = _own_files(key_file, cert_file, cert_key_file, ca_file)
+        self._native.set_credentials((own, crl_file, follow_files))
+
+    def disconnect(self, name: str) -> int:
+        """Closes the connections of a peer, and returns how many those are. It may connect again.
+
+        `name` is one in its certificate, or the fingerprint of its cluster key.
+        """
+        return self._native.disconnect(name)
 
 
 class Endpoint(BaseEndpoint, Closing):
@@ -138,17 +170,17 @@ class Listener(Closing):
         self._native.close().run(None)
 
 
-def ping(fields: "tuple[float, _native.PeerFields, dict[str, Any]]") -> Ping:
+def ping(fields: "tuple[float, _native.PeerFields, dict[str, Any], Health]") -> Ping:
     """The answer to a ping as the native module gives it."""
-    seconds, peer, stats = fields
-    return Ping(seconds, Peer(*peer), Stats(**stats))
+    seconds, peer, stats, health = fields
+    return Ping(seconds, Peer(*peer), Stats(**stats), health)
 
 
 def _answer_from(address: AddressLike) -> str:
     return f"an answer from {target(address)[0]!r}"
 
 
-def _credential_files(
+def _own_files(
     key: FilePath | None, cert: FilePath | None, cert_key: FilePath | None, ca: FilePath | None
 ) -> FilePath | tuple[FilePath, FilePath, FilePath]:
     if key is None and cert and cert_key and ca:

@@ -1,20 +1,21 @@
-"""What RPC with blocking calls and with asyncio share."""
+"""What the server with blocking handlers and the one for asyncio share."""
 
 import contextlib
 import contextvars
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import _native
-from ._cluster import AddressLike, Peer, local, target
+from ._cluster import AddressLike, Peer, local
 from ._endpoint import BaseEndpoint
-from ._errors import KINDS, Aborted, Error, InvalidInput, NotFound, Refused
+from ._errors import Aborted, Error, InvalidInput, NotFound, Refused
 from ._threads import logger
 
 Handler = Callable[..., Any]
 
-DEFAULT_TIMEOUT = 30.0
+ServerLayer = Callable[["Context"], contextlib.AbstractContextManager[Any]]
 
 
 class ApplicationError(Refused):
@@ -31,9 +32,24 @@ class ApplicationError(Refused):
 class Context:
     """What a handler knows of its call."""
 
-    def __init__(self, call: _native.Call) -> None:
+    def __init__(self, call: _native.Call, method: str) -> None:
         self._call = call
+        self._method = method
         self._has_returned = False
+
+    @property
+    def method(self) -> str:
+        """The method's name."""
+        return self._method
+
+    @functools.cached_property
+    def headers(self) -> dict[str, str]:
+        """The caller's headers, by their names in lower case. A layer may change them."""
+        return dict(self._call.headers)
+
+    def set_reply_header(self, name: str, value: str) -> None:
+        """Sets a header of the reply or the error. In a stream, it goes with the next output."""
+        self._call.set_reply_header(*header_pairs({name: value})[0])
 
     @property
     def peer(self) -> Peer:
@@ -62,50 +78,27 @@ def context() -> Context:
     return current
 
 
-class BaseClient:
-    """What the two clients share."""
-
-    def __init__(
-        self,
-        endpoint: BaseEndpoint,
-        address: AddressLike,
-        *,
-        service: str | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
-    ) -> None:
-        """A client of the server at `address`, whose calls each have `timeout` seconds.
-
-        It connects at its first call, and again whenever it must.
-        """
-        self._native = _native.RpcClient(endpoint._native, target(address), service)
-        self._address = target(address)[0]
-        self._timeout = timeout
-
-    def _method(self, name: str, timeout: float | None, inherits: bool = True) -> _native.RpcClient:
-        """If it `inherits`, a call that a handler makes ends no later than the handler's own."""
-        current = _context.get(None) if inherits else None
-        within = None if current is None or current._has_returned else current._call
-        return self._native.method(name, self._timeout if timeout is None else timeout, within)
+def current_call() -> _native.Call | None:
+    """The call that this thread or task is handling, unless its handler has returned."""
+    current = _context.get(None)
+    return None if current is None or current._has_returned else current._call
 
 
-def unwrap(result: tuple[bool, Any], peer: str) -> Any:
-    """Returns a handler's reply, or raises its error."""
-    error: Error
-    match result:
-        case (True, reply):
-            return reply
-        case (False, [str(kind), str(text), int() | None as rank]) if kind in KINDS:
-            error = KINDS[kind](text)
-            error.rank = rank
-        case (_, value):
-            error = ApplicationError(value)
-    error.peer = peer
-    error.may_have_run = True
-    try:
-        raise error
-    finally:
-        # The traceback holds this frame.
-        del error
+def header_pairs(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Headers as the native module takes them, with their names in lower case."""
+    for name, value in headers.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            kinds = f"{type(name).__name__} and {type(value).__name__}"
+            raise InvalidInput(f"a header's name and value are both str, not {kinds}")
+    return [(name.lower(), value) for name, value in headers.items()]
+
+
+def inside(layers: Sequence[ServerLayer]) -> contextlib.AbstractContextManager[Any]:
+    """Enters `layers` for the call that is being handled."""
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer(context()))
+        return stack.pop_all()
 
 
 def is_streaming(handler: Handler) -> bool:
@@ -119,7 +112,7 @@ def start_server(
     methods: Mapping[str, Handler],
     service: str | None,
     workers: int,
-    limits: dict[str, int | None],
+    settings: dict[str, Any],
 ) -> "_native.Future[_native.RpcServer]":
     """Starts to serve. Python then has at most `workers` calls at once."""
     for name, handler in methods.items():
@@ -127,14 +120,14 @@ def start_server(
             raise InvalidInput(f"the handler of {name!r} is not a function")
     names = [(name, is_streaming(handler)) for name, handler in methods.items()]
     return _native.RpcServer.serve(
-        endpoint._native, local(address), service, names, workers, limits
+        endpoint._native, local(address), service, names, workers, settings
     )
 
 
 @contextlib.contextmanager
 def handling(call: _native.Call, name: str) -> Iterator[None]:
     """Gives the block the call's context, and answers with the exception that it raises, if any."""
-    current = Context(call)
+    current = Context(call, name)
     token = _context.set(current)
     try:
         yield

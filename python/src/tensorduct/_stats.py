@@ -5,6 +5,8 @@ from typing import Literal
 
 from ._cluster import Peer
 
+Health = Literal["ready", "not ready", "leaving"]
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -34,3 +36,5 @@ class Ping:
     round_trip: float
     peer: Peer
     stats: Stats
+    health: Health = "ready"
+    """The worst health of the services on the port that answered."""

@@ -8,7 +8,7 @@ as a list, and a dataclass as a dict.
 import contextlib
 import inspect
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from . import _exit, _native, _rpc_common, _threads
@@ -16,13 +16,27 @@ from ._closing import Closing
 from ._cluster import AddressLike
 from ._endpoint import BaseEndpoint
 from ._errors import InvalidInput
-from ._rpc_common import ApplicationError, BaseClient, Context, Handler, context, unwrap
+from ._replicas import Replicas, ReplicaStatus
+from ._rpc_client import BaseClient, BaseStream, ClientCall, unwrap
+from ._rpc_common import ApplicationError, Context, Handler, ServerLayer, context
+from ._stats import Health
 
-__all__ = ["ApplicationError", "Client", "Context", "Server", "Stream", "context", "serve"]
+__all__ = [
+    "ApplicationError",
+    "Client",
+    "ClientCall",
+    "Context",
+    "ReplicaStatus",
+    "Replicas",
+    "Server",
+    "Stream",
+    "context",
+    "serve",
+]
 
 
 class Client(BaseClient):
-    """Calls the methods of one server, in Python or in Rust, from any number of threads."""
+    """Calls the methods of a server or its replicas, in Python or Rust, from any number of threads."""
 
     def call(
         self,
@@ -31,31 +45,47 @@ class Client(BaseClient):
         *,
         timeout: float | None = None,
         idempotent: bool = False,
+        headers: Mapping[str, str] | None = None,
+        reply_headers: MutableMapping[str, str] | None = None,
     ) -> Any:
         """Calls `method` and returns its reply. Leave the request's tensors alone until then.
 
         An `idempotent` call, for which twice is as good as once, is sent again if the connection
-        breaks. An error's `may_have_run` says whether the handler may have started.
+        breaks. An error's `may_have_run` says whether the handler may have started. The headers of
+        the reply or the error are put into `reply_headers`.
         """
-        future = self._method(method, timeout).call(request, idempotent)
-        return unwrap(future.run(None), self._address)
+        with self._calling(method, timeout, headers, reply_headers) as native:
+            return unwrap(native.call(request, idempotent).run(None), self._address)
 
-    def notify(self, method: str, request: Any = None, *, timeout: float | None = None) -> None:
+    def notify(
+        self,
+        method: str,
+        request: Any = None,
+        *,
+        timeout: float | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         """Makes a one-way call, and returns once the handler has started."""
-        self._method(method, timeout, inherits=False).notify(request).run(None)
+        with self._calling(method, timeout, headers, inherits=False) as native:
+            native.notify(request).run(None)
 
-    def stream(self, method: str, request: Any = None, *, timeout: float | None = None) -> "Stream":
+    def stream(
+        self,
+        method: str,
+        request: Any = None,
+        *,
+        timeout: float | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> "Stream":
         """Starts a streaming call. It has no deadline, unless `timeout` sets one for all of it."""
-        future = self._method(method, timeout).stream(request, timeout is not None)
-        return Stream(future.run(None), self._address)
+        with contextlib.ExitStack() as layers:
+            native = layers.enter_context(self._calling(method, timeout, headers))
+            stream = native.stream(request, timeout is not None).run(None)
+            return Stream(stream, native, layers.pop_all(), self._address)
 
 
-class Stream(Closing):
+class Stream(BaseStream, Closing):
     """The caller's end of a streaming call. Iterating gives each output until the handler ends."""
-
-    def __init__(self, native: _native.Stream, address: str) -> None:
-        self._native = native
-        self._address = address
 
     def send(self, value: Any, *, timeout: float | None = None) -> None:
         """Queues an input. Leave its tensors alone until the handler is known to have them."""
@@ -67,23 +97,26 @@ class Stream(Closing):
 
     def close(self) -> None:
         """Cancels the call, unless it has ended."""
-        self._native.close().run(None)
+        with self._layers:
+            self._native.close().run(None)
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        result = self._native.recv().run(None)
-        if result is None:
-            raise StopIteration
-        return unwrap(result, self._address)
+        with self._receiving():
+            result = self._native.recv().run(None)
+            if result is not None:
+                return unwrap(result, self._address)
+        self._layers.close()
+        raise StopIteration
 
 
 class Server(Closing):
     """Runs handlers on threads of its own until it, or its endpoint, is closed."""
 
     def __init__(
-        self, native: _native.RpcServer, methods: Mapping[str, Handler], workers: int
+        self, native: _native.RpcServer, methods: Mapping[str, Handler], workers: int, layers: Sequence[ServerLayer]
     ) -> None:
         self._native = native
         self._methods = [
@@ -92,6 +125,7 @@ class Server(Closing):
         self._lock = threading.Lock()
         self._idle = 1
         self._unstarted = workers - 1
+        self._layers = list(layers)
         _exit.note_server(native)
         _threads.start("handler", self._work)
 
@@ -100,12 +134,19 @@ class Server(Closing):
         """The address that clients call."""
         return self._native.address
 
+    def set_health(self, health: Health) -> None:
+        """Tells clients of replicas, and pings. The server goes on taking any call that comes."""
+        self._native.set_health(health).run(None)
+
     def wait(self) -> None:
         """Waits until the server has stopped."""
         self._native.stopped().run(None)
 
     def close(self, grace: float | None = None) -> None:
-        """Turns new calls away, and gives the rest `grace`, or the endpoint's `shutdown_grace`."""
+        """Turns new calls away, and gives the rest `grace`, or the endpoint's `shutdown_grace`.
+
+        Clients of replicas move to the others first.
+        """
         self._native.close(grace).run(None)
 
     def _abandon(self) -> None:
@@ -133,12 +174,13 @@ class Server(Closing):
     def _handle(self, call: _native.Call) -> None:
         name, handler, streams = self._methods[call.method]
         with _rpc_common.handling(call, name):
-            if not streams:
-                return call.answer(True, handler(call.take_request()))
-            with contextlib.closing(handler(call.take_request(), _inputs(call))) as outputs:
-                for output in outputs:
-                    call.send(output).run(None)
-            call.answer(True, None)
+            reply = None
+            with _rpc_common.inside(self._layers):
+                if streams:
+                    _send_outputs(call, handler)
+                else:
+                    reply = handler(call.take_request())
+            call.answer(True, reply)
 
 
 def serve(
@@ -150,6 +192,8 @@ def serve(
     workers: int = 16,
     max_calls: int | None = None,
     max_bytes: int | None = None,
+    health: Health = "ready",
+    layers: Sequence[ServerLayer] = (),
 ) -> Server:
     """Serves `methods` by name, on up to `workers` threads. Further calls wait their turn.
 
@@ -158,14 +202,21 @@ def serve(
     A handler is never interrupted, so a long one should look at `context().is_cancelled`.
 
     Calls fail with `Overloaded` while `max_calls` are in progress, or their requests hold
-    `max_bytes`. Servers whose `service` names differ may share an address.
+    `max_bytes`. Servers whose `service` names differ may share an address. Each of `layers`, from
+    the outermost, takes the `Context` and returns a context manager that is around the handler.
     """
     for name, handler in methods.items():
         if inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler):
             raise InvalidInput(f"the handler of {name!r} is async; use tensorduct.aio.rpc.serve")
-    limits = {"max_calls": max_calls, "max_bytes": max_bytes}
-    future = _rpc_common.start_server(endpoint, address, methods, service, workers, limits)
-    return Server(future.run(None), methods, workers)
+    settings = {"max_calls": max_calls, "max_bytes": max_bytes, "health": health}
+    future = _rpc_common.start_server(endpoint, address, methods, service, workers, settings)
+    return Server(future.run(None), methods, workers, layers)
+
+
+def _send_outputs(call: _native.Call, handler: Handler) -> None:
+    with contextlib.closing(handler(call.take_request(), _inputs(call))) as outputs:
+        for output in outputs:
+            call.send(output).run(None)
 
 
 def _inputs(call: _native.Call) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 //! `tensorduct bench`.
 
 use std::{
+    net::SocketAddr,
     num::NonZeroUsize,
     time::{Duration, Instant},
 };
@@ -9,13 +10,15 @@ use rand::{RngExt, rngs::SmallRng};
 use serde_json::json;
 use tensorduct::{
     Address, Carrier, DType, DataPath, Encoding, Endpoint, Error, ErrorKind, Message, Pipe, Result,
-    Stats, Tensor, TensorMut, rpc::Client,
+    Stats, Tensor, TensorMut,
+    rpc::{Client, Replicas},
 };
 
 use crate::{
     child::LocalServer,
     common::{Node, as_client, blocking, invalid, say},
     echo::Echo,
+    replicas::{all_lost, stats_of_any},
 };
 
 /// Without `--rounds`, it goes on until it has done this many and taken this long.
@@ -23,9 +26,10 @@ const ENOUGH: (usize, Duration) = (6, Duration::from_secs(2));
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// An `echo` server [default: start one on loopback, with a throwaway key]
+    /// An `echo` server; with --via rpc, repeat it or give a name for several replicas [default:
+    /// start one on loopback, with a throwaway key]
     #[arg(long, value_name = "ADDR")]
-    connect: Option<Address>,
+    connect: Vec<Address>,
     /// What carries the tensor
     #[arg(long, value_enum, default_value_t = Via::Pipe)]
     via: Via,
@@ -58,7 +62,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             args.bytes
         )));
     }
-    let (credentials, address, _server) = match &args.connect {
+    if args.connect.len() > 1 && matches!(args.via, Via::Pipe) {
+        return Err(invalid("a pipe has one server; give --connect once, or add --via rpc"));
+    }
+    let (credentials, address, _server) = match args.connect.first() {
         Some(address) => (args.node.credentials()?, args.node.server(address)?, None),
         None => {
             let server = LocalServer::start(&["echo"], &args.node).await?;
@@ -76,12 +83,17 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 let stats = pipe.stats();
                 pipe.close().await.map(|()| (rounds, stats))
             }
+            Via::Rpc if args.connect.len() > 1 || is_name(&address) => {
+                time_replicas(&args, &endpoint, &tensor).await
+            }
             Via::Rpc => {
                 // A round may take as long as the link needs. A dead server still ends it.
                 let client = Client::new(&endpoint, &address)?.with_timeout(Duration::MAX);
                 endpoint.ping(&address).await?;
                 let rounds = time(&args, &tensor, async |tensor| {
-                    Ok(client.call(Echo { tensor, encoding: args.encoding.to_string() }).await?)
+                    Ok(client
+                        .call(Echo::<false> { tensor, encoding: args.encoding.to_string() })
+                        .await?)
                 })
                 .await?;
                 Ok((rounds, endpoint.ping(&address).await?.stats().clone()))
@@ -90,6 +102,33 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     });
     let (rounds, stats) = measured.await?;
     report(&args, rounds, &stats)
+}
+
+fn is_name(address: &Address) -> bool {
+    address.to_string().parse::<SocketAddr>().is_err()
+}
+
+async fn time_replicas(
+    args: &Args,
+    endpoint: &Endpoint,
+    tensor: &Tensor,
+) -> Result<(Vec<f64>, Stats)> {
+    let addresses = args.connect.iter().map(|address| args.node.server(address));
+    let replicas = Replicas::new(endpoint, addresses.collect::<Result<Vec<_>>>()?)?;
+    let client = Client::for_replicas(&replicas).with_timeout(Duration::MAX);
+    let timed = async {
+        stats_of_any(endpoint, &replicas).await;
+        let rounds = time(args, tensor, async |tensor| {
+            Ok(client.call(Echo::<true> { tensor, encoding: args.encoding.to_string() }).await?)
+        })
+        .await?;
+        Ok((rounds, stats_of_any(endpoint, &replicas).await))
+    };
+    let limit = args.node.timeout.unwrap_or(Duration::from_secs(30));
+    tokio::select! {
+        result = timed => result,
+        error = all_lost(&replicas, limit) => Err(error),
+    }
 }
 
 async fn echo(pipe: &mut Pipe, tensor: Tensor) -> Result<Tensor> {
@@ -136,6 +175,7 @@ fn verify(sent: &Tensor, reply: &Tensor) -> Result<()> {
 
 fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
     let (count, first) = (rounds.len(), rounds[0]);
+    let slowest = rounds.iter().copied().fold(first, f64::max);
     // The first round pays for finding the link's rate, so it counts only if it is alone.
     let steady = &mut rounds[usize::from(count > 1)..];
     steady.sort_by(f64::total_cmp);
@@ -151,6 +191,7 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
             "rounds": count,
             "p50_us": p50 * 1e6,
             "p99_us": p99 * 1e6,
+            "max_us": slowest * 1e6,
             "mb_per_s": rate(p50),
             "first_mb_per_s": rate(first),
             "data_path": path.to_string(),
@@ -169,7 +210,12 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
         ""
     };
     say(format!("{count} verified echoes of {} bytes, {how}{over}", args.bytes))?;
-    say(format!("round trip: {:.3} ms median, {:.3} ms p99", p50 * 1e3, p99 * 1e3))?;
+    say(format!(
+        "round trip: {:.3} ms median, {:.3} ms p99, {:.3} ms at most",
+        p50 * 1e3,
+        p99 * 1e3,
+        slowest * 1e3
+    ))?;
     say(format!("throughput: {:.1} MB/s ({:.1} MB/s in the first round)", rate(p50), rate(first)))
 }
 

@@ -31,7 +31,13 @@ pub(crate) struct Node {
     /// The PEM certificates of the authorities to trust
     #[arg(long, value_name = "FILE", requires = "cert")]
     ca: Option<PathBuf>,
-    /// The name that the server's certificate must have, if not the address's
+    /// A file of certificate revocation lists; may be repeated
+    #[arg(long, value_name = "FILE", requires = "cert")]
+    crl: Vec<PathBuf>,
+    /// Disconnect a peer as soon as its key or CA is removed from the files
+    #[arg(long)]
+    disconnect_untrusted: bool,
+    /// The name or URI that the server's certificate must have, if not the address's
     #[arg(long, value_name = "NAME", requires = "cert")]
     server_name: Option<String>,
     /// How long to keep trying to connect [default: 30, or 5 for ping]
@@ -82,8 +88,10 @@ impl Node {
     }
 
     pub(crate) fn config(&self) -> Config {
-        let mut config =
-            Config::default().shared_memory(!self.no_shared_memory).accept_tcp(self.tcp);
+        let mut config = Config::default()
+            .shared_memory(!self.no_shared_memory)
+            .accept_tcp(self.tcp)
+            .disconnect_untrusted(self.disconnect_untrusted);
         if let Some(carrier) = self.connect_over {
             config = config.connect_over(carrier);
         }
@@ -107,7 +115,8 @@ impl Node {
 
     pub(crate) fn credentials(&self) -> Result<Credentials> {
         if let (Some(cert), Some(key), Some(ca)) = (&self.cert, &self.cert_key, &self.ca) {
-            return Credentials::from_pem_files(cert, key, ca);
+            let credentials = Credentials::from_pem_files(cert, key, ca)?;
+            return self.crl.iter().try_fold(credentials, Credentials::with_crl_file);
         }
         let variable = std::env::var_os(KEY_VARIABLE).filter(|path| !path.is_empty());
         Credentials::from_key_file(self.key.clone().or(variable.map(PathBuf::from)).ok_or_else(|| {

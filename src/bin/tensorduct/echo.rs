@@ -18,16 +18,17 @@ pub(crate) struct Args {
     node: Node,
 }
 
-/// The method that `bench --via rpc` calls.
+/// The method that `bench --via rpc` calls. Only with replicas does it send a call again.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Echo {
+pub(crate) struct Echo<const IDEMPOTENT: bool = false> {
     pub(crate) tensor: Tensor,
     /// The name of the encoding to reply in.
     pub(crate) encoding: String,
 }
 
-impl Method for Echo {
+impl<const IDEMPOTENT: bool> Method for Echo<IDEMPOTENT> {
     const NAME: &str = "echo";
+    const IDEMPOTENT: bool = IDEMPOTENT;
     type Reply = Tensor;
     type Error = Error;
 }
@@ -35,16 +36,19 @@ impl Method for Echo {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let endpoint = args.node.endpoint()?;
     let listener = endpoint.listen(&args.serving.listen).await?;
-    let router = Router::new(()).method(|_, Echo { tensor, encoding }| async move {
+    let router = Router::new(()).method(|_, Echo { tensor, encoding }: Echo| async move {
         tensor.with_encoding(encoding.parse()?)
     });
-    let _server = router.serve(&endpoint, listener.local_addr()).await?;
+    let server = router.serve(&endpoint, listener.local_addr()).await?;
     let stop = args.serving.announce(listener.local_addr())?;
     let mut pipes = JoinSet::new();
     let result = tokio::select! {
         result = echo_pipes(listener, &mut pipes) => result,
         () = stop => Ok(()),
     };
+    if let Err(error) = server.shutdown().await {
+        tracing::info!(%error, "shutting down");
+    }
     endpoint.shutdown().await;
     result
 }

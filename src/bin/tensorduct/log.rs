@@ -12,13 +12,16 @@ use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::Subscriber
 /// How many lines may wait for a slow reader of the log: a few megabytes.
 const QUEUED_LINES: usize = 16_384;
 
-/// Starts the log: of everything if `verbose`, or else of the KV store's warnings. Dropping the
-/// guard writes the lines that are still queued.
-pub(crate) fn start(verbose: bool) -> WorkerGuard {
-    let targets = match verbose {
-        true => Targets::new().with_default(Level::DEBUG),
-        false => Targets::new().with_target("tensorduct::kv", Level::WARN),
-    };
+/// Starts the log: of everything if `verbose`, or else of the warnings that nobody would hear of
+/// otherwise. Those are about changed credentials, and a KV server's own. Dropping the guard writes
+/// the lines that are still queued.
+pub(crate) fn start(verbose: bool, is_kv_server: bool) -> WorkerGuard {
+    let mut targets = Targets::new().with_default(Level::DEBUG);
+    if !verbose {
+        targets = Targets::new()
+            .with_target("tensorduct::credentials", Level::WARN)
+            .with_targets(is_kv_server.then_some(("tensorduct::kv", Level::WARN)));
+    }
     // A thread of its own does the writing, so that a reader who has stopped cannot stop a server.
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).finish(io::stderr());

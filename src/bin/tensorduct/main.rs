@@ -11,12 +11,13 @@ mod keygen;
 mod kv;
 mod log;
 mod ping;
+mod replicas;
 mod transfer;
 
 use std::{ffi::OsString, process::ExitCode};
 
 use clap::{Parser, Subcommand, error::ErrorKind as Usage};
-use tensorduct::{Config, Error, ErrorKind, Result};
+use tensorduct::{Address, Config, Error, ErrorKind, Result};
 use tokio::runtime::Builder;
 
 /// The library's advice names its API, where a user of this command needs the flag.
@@ -40,6 +41,9 @@ struct Cli {
     /// How many threads move data, 1 to 1024 [default: one for every two cores, up to 8]
     #[arg(long, value_name = "N", global = true, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// Serve metrics for Prometheus at http://ADDR/metrics
+    #[arg(long, value_name = "ADDR", global = true)]
+    metrics: Option<Address>,
 }
 
 #[derive(Subcommand)]
@@ -95,9 +99,10 @@ fn succeeds(arguments: impl Iterator<Item = OsString>) -> bool {
 }
 
 fn run(cli: Cli) -> Result<()> {
-    // Other commands say what matters themselves, but a KV server has only its log.
-    let is_kv_server = matches!(cli.command, Command::Kv(kv::Command::Serve(_)));
-    let _log = (cli.verbose || is_kv_server).then(|| log::start(cli.verbose));
+    let _log = log::start(cli.verbose, matches!(cli.command, Command::Kv(kv::Command::Serve(_))));
+    if let Some(address) = &cli.metrics {
+        log::tell(format!("metrics on http://{}/metrics", tensorduct::serve_metrics(address)?));
+    }
     let threads = cli.threads.map_or_else(Config::suggested_threads, usize::from);
     let mut builder =
         if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use tensorduct::{Address, Carrier, Result};
+use tensorduct::{Address, Carrier, Error, ErrorKind, Health, Ping, Result};
 
 use crate::common::{Node, as_client, say};
 
@@ -15,6 +15,9 @@ pub(crate) struct Args {
     /// Any tensorduct server
     #[arg(value_name = "ADDR")]
     address: Address,
+    /// Succeed if the server answers, even if it is not ready or is leaving
+    #[arg(long)]
+    alive: bool,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -33,15 +36,26 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
         Ok(())
     })
     .await?;
+    report(&pings, args.json)?;
+    let health = pings[PINGS - 1].health();
+    if health == Health::Ready || args.alive {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::Refused, format!("{address}: the server says that it is {health}")))
+}
+
+fn report(pings: &[Ping], as_json: bool) -> Result<()> {
+    let health = pings[PINGS - 1].health();
     let mut times: Vec<_> = pings.iter().map(|ping| ping.round_trip().as_secs_f64()).collect();
     times.sort_by(f64::total_cmp);
     let (least, median) = (times[0], times[PINGS / 2]);
     let (peer, stats) = (pings[PINGS - 1].peer(), pings[PINGS - 1].stats());
     let (send, receive) = (stats.send_buffer(), stats.receive_buffer());
-    if args.json {
+    if as_json {
         return say(json!({
             "address": peer.addr().to_string(),
             "identity": peer.identity().to_string(),
+            "health": health.to_string(),
             "round_trip_us": median * 1e6,
             "min_round_trip_us": least * 1e6,
             "carrier": stats.carrier().to_string(),
@@ -53,6 +67,7 @@ pub(crate) async fn run(mut args: Args) -> Result<()> {
     }
     say(format!("address:        {}", peer.addr()))?;
     say(format!("identity:       {}", peer.identity()))?;
+    say(format!("health:         {health}"))?;
     say(format!(
         "round trip:     {:.3} ms (least {:.3} ms, of {PINGS})",
         median * 1e3,

@@ -18,6 +18,7 @@ use crate::{
     },
     rpc::{Context, Inputs, Outputs, Router},
     sync::{blocking, bounded},
+    telemetry::catalog::KV_ROWS,
 };
 
 pub(super) fn router(state: Arc<State>) -> Router<State> {
@@ -144,7 +145,10 @@ async fn pull(context: Context<State>, call: Addressed<Pull>) -> Result<Tensor> 
     let bytes = check_batch(&tables.get(&table)?.spec, rows.len())?;
     context.reserve_reply(bytes as u64).await;
     let shard = tables.get(&table)?.shard.clone().read_owned().await;
-    gather(shard, rows, encoding).await
+    let count = rows.len() as u64;
+    let gathered = gather(shard, rows, encoding).await?;
+    KV_ROWS.with(&[("operation", "pull")]).add(count);
+    Ok(gathered)
 }
 
 async fn barrier(context: Context<State>, call: Addressed<Barrier>) -> Result<()> {

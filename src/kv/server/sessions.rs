@@ -16,6 +16,7 @@ use crate::{
     kv::protocol::{Answer, Push, REVISION, Session, Step},
     rpc::{Context, Inputs, Outputs, SMALL_BYTES},
     sync::lock,
+    telemetry::catalog::KV_ROWS,
 };
 
 pub(super) async fn serve(
@@ -132,7 +133,9 @@ async fn apply(
         let result = target.and_then(|target| {
             let Some((entry, mut shard, push)) = target else { return Ok(()) };
             entry.check_finite(&push.rows)?;
-            shard.push(&push.ids, &push.rows)
+            shard.push(&push.ids, &push.rows)?;
+            KV_ROWS.with(&[("operation", "push")]).add(push.ids.len() as u64);
+            Ok(())
         });
         drop(room);
         if let Err(error) = &result {

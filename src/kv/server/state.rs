@@ -7,7 +7,13 @@ use tokio_util::sync::CancellationToken;
 use super::{
     config::ServerConfig, ledgers::Sessions, sharing::Sharing, snapshots::Snapshots, tables::Tables,
 };
-use crate::{Error, ErrorKind, Result, budget::Budget, per_process::random_id, pipe::ServiceTasks};
+use crate::{
+    Error, ErrorKind, Result,
+    budget::Budget,
+    per_process::random_id,
+    pipe::ServiceTasks,
+    telemetry::catalog::{KV_CALLS_LIMIT, KV_CALLS_USED},
+};
 
 pub(super) struct State {
     /// Random for each life of a server, so that a restart is never mistaken for a reconnect.
@@ -28,14 +34,15 @@ impl State {
     pub(super) fn new(config: ServerConfig, call_memory: u64, tasks: ServiceTasks) -> Self {
         let sessions = Sessions::new(config.clients);
         let tables = Arc::new(Tables::new(config));
+        let levels = [&KV_CALLS_LIMIT, &KV_CALLS_USED];
         Self {
             incarnation: random_id(),
             snapshots: Arc::new(Snapshots::new(tables.clone())),
             tables,
             sessions,
             sharing: Sharing::new(tasks),
-            request_memory: Budget::new(call_memory / 8),
-            row_memory: Budget::new(call_memory - call_memory / 8),
+            request_memory: Budget::reported(call_memory / 8, levels),
+            row_memory: Budget::reported(call_memory - call_memory / 8, levels),
             asked_to_stop: CancellationToken::new(),
             closing: CancellationToken::new(),
         }

@@ -46,7 +46,10 @@ pub(super) async fn serve(
         Some(Ok(Role::Primary(session, token, lease))) => {
             // The hello leaves in the driver's first turn, so no lane can come before this.
             lock(&sessions.0).insert(token, Arc::downgrade(&session));
-            PrimaryDriver::new(context, conn, session, lease, Some(on_new_pipe)).run().await;
+            let listed = context.list(&session, &conn, None);
+            PrimaryDriver::new(context, conn, session, lease, listed, Some(on_new_pipe))
+                .run()
+                .await;
             lock(&sessions.0).remove(&token);
         }
         Some(Ok(Role::Lane(session, id))) => run_lane(context, session, id, conn, pending()).await,
@@ -94,7 +97,7 @@ async fn greet_client(
     }
 
     let session = lock(&sessions.0).get(&theirs.token).and_then(Weak::upgrade);
-    let session = session.filter(|session| *session.peer.identity() == identity);
+    let session = session.filter(|session| session.peer.identity().is_same_party(&identity));
     let session = session.ok_or_else(|| {
         Error::new(ErrorKind::NotFound, "the lane's token is of no connection of this client")
     })?;

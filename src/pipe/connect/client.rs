@@ -40,7 +40,8 @@ pub(super) async fn start_session(
         shared.start(context, &session);
     }
     let carrier = conn.carrier();
-    let driver = PrimaryDriver::new(context.clone(), conn, session.clone(), lease, None);
+    let listed = context.list(&session, &conn, Some(address.server_name()));
+    let driver = PrimaryDriver::new(context.clone(), conn, session.clone(), lease, listed, None);
     context.transport.spawn(driver.run());
 
     // A server that takes no lanes gives no token.

@@ -3,9 +3,13 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, OnceLock, Weak},
+    time::Duration,
 };
 
-use tokio::time::timeout;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::dial::dial;
@@ -13,7 +17,11 @@ use crate::{
     Address, Error, ErrorKind, Result,
     pipe::{context::EndpointContext, session::Session},
     sync::lock,
+    tls::LOG_TARGET,
 };
+
+/// The pause after a connection with new credentials has failed, while the old one still serves.
+const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 
 /// The latest attempt to reach each server, by the address that the caller gave.
 #[derive(Clone, Default)]
@@ -29,11 +37,12 @@ struct Attempt {
     outcome: OnceLock<Result<Weak<Session>>>,
     /// Cancelled when the task has ended.
     ended: CancellationToken,
+    hurry: Notify,
 }
 
 impl ClientSessions {
     /// The session with `address`, made now if there is none.
-    pub(super) async fn session(
+    pub(in crate::pipe) async fn session(
         &self,
         context: &Arc<EndpointContext>,
         address: &Address,
@@ -55,6 +64,13 @@ impl ClientSessions {
     pub(in crate::pipe) fn setback(&self, address: &Address) -> Option<Error> {
         let attempt = lock(&self.0).get(address)?.clone();
         lock(&attempt.setback).clone()
+    }
+
+    /// Has the dialling of `address`, if that is under way, try once more at once.
+    #[cfg(feature = "rpc")]
+    pub(in crate::pipe) fn hurry(&self, address: &Address) {
+        let attempt = lock(&self.0).get(address).cloned();
+        attempt.inspect(|attempt| attempt.hurry.notify_one());
     }
 
     async fn wait_for_session(
@@ -101,27 +117,72 @@ impl ClientSessions {
         attempts.retain(|_, attempt| attempt.is_of_use());
         attempts.insert(address.clone(), attempt.clone());
         drop(attempts);
-        context.transport.spawn(attempt.clone().run(context.clone(), address.clone()));
+        context.transport.spawn(self.clone().keep(
+            context.clone(),
+            address.clone(),
+            attempt.clone(),
+        ));
         attempt
+    }
+
+    /// Runs `attempt`, and then makes a new session whenever our credentials have changed. The server
+    /// may stop trusting the old ones.
+    async fn keep(self, context: Arc<EndpointContext>, address: Address, attempt: Arc<Attempt>) {
+        // Boxed, so that the task is small while it waits.
+        let mut current = Box::pin(attempt.run(&context, &address)).await;
+        while let Some(old) = current {
+            let renewal = async {
+                old.outdated.cancelled().await;
+                Box::pin(self.renew(&context, &address, &old)).await
+            };
+            current = old.while_open(old.until_retired(renewal)).await.flatten();
+            old.retire();
+        }
+    }
+
+    /// Makes a session, and then puts it in the place of `old`, so that no pipe has to wait.
+    async fn renew(
+        &self,
+        context: &Arc<EndpointContext>,
+        address: &Address,
+        old: &Arc<Session>,
+    ) -> Arc<Session> {
+        loop {
+            let attempt = Arc::<Attempt>::default();
+            if let Some(new) = attempt.run(context, address).await {
+                let mut attempts = lock(&self.0);
+                let is_old =
+                    |it: &Arc<Attempt>| it.session().is_some_and(|it| Arc::ptr_eq(&it, old));
+                match attempts.get_mut(address).filter(|known| is_old(known)) {
+                    Some(known) => *known = attempt,
+                    None => new.retire(),
+                }
+                return new;
+            }
+            if let Some(Err(error)) = attempt.outcome.get() {
+                tracing::warn!(target: LOG_TARGET, %address, %error, "cannot connect with the new credentials");
+            }
+            sleep(RENEWAL_PAUSE).await;
+        }
     }
 }
 
 impl Attempt {
-    async fn run(self: Arc<Self>, context: Arc<EndpointContext>, address: Address) {
+    async fn run(&self, context: &Arc<EndpointContext>, address: &Address) -> Option<Arc<Session>> {
         let _ended = self.ended.clone().drop_guard();
         let on_setback = |error| *lock(&self.setback) = Some(error);
-        let dialling =
-            timeout(context.config.connect_timeout, dial(&context, &address, on_setback));
-        if let Some(Ok(result)) = context.stopping.run_until_cancelled(dialling).await {
-            *lock(&self.setback) = None;
-            let _ = self.outcome.set(result.map(|session| Arc::downgrade(&session)));
-        }
+        let dialling = dial(context, address, &self.hurry, on_setback);
+        let dialling = timeout(context.config.connect_timeout, dialling);
+        let result = context.stopping.run_until_cancelled(dialling).await?.ok()?;
+        *lock(&self.setback) = None;
+        let _ = self.outcome.set(result.as_ref().map(Arc::downgrade).map_err(Error::clone));
+        result.ok()
     }
 
     /// The session that it made, while pipes can be opened on that.
     fn session(&self) -> Option<Arc<Session>> {
         let session = self.outcome.get()?.as_ref().ok()?.upgrade()?;
-        session.is_open().then_some(session)
+        (session.is_open() && !session.is_retired()).then_some(session)
     }
 
     /// Whether it is under way, or its session is open.

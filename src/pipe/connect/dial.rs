@@ -6,7 +6,10 @@ use futures::{
     Stream, StreamExt,
     stream::{self, FuturesUnordered},
 };
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 
 use super::{client, tcp_fallback};
 use crate::{
@@ -25,14 +28,18 @@ const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// How long one try waits for any answer. Later tries overlap it.
 const PATIENCE: Duration = Duration::from_secs(3);
 
+/// The same for a try that is added between the usual ones. Each holds a socket.
+const HURRIED_PATIENCE: Duration = Duration::from_millis(300);
+
 /// How soon a try first asks whether the system or the network has refused its packets.
 const FIRST_LOOK: Duration = Duration::from_millis(5);
 
 /// Tries until it succeeds, or fails in a way that trying again cannot mend. `on_setback` hears of
-/// every other failure that has a known cause.
+/// every other failure that has a known cause. Each notice of `hurry` adds a brief try at once.
 pub(super) async fn dial(
     context: &Arc<EndpointContext>,
     address: &Address,
+    hurry: &Notify,
     on_setback: impl Fn(Error),
 ) -> Result<Arc<Session>> {
     let mut candidates = pin!(candidates(context, address));
@@ -67,11 +74,18 @@ pub(super) async fn dial(
                 let name = address.server_name();
                 match candidate.and_then(|to| Connection::dial(&context.transport, to, name)) {
                     Ok(conn) => {
-                        tries.push(first_answer(conn, &on_setback));
+                        tries.push(first_answer(conn, PATIENCE, &on_setback));
                         continue;
                     }
                     Err(error) => error,
                 }
+            }
+            () = hurry.notified(), if tries_udp => {
+                let dial = |to| Connection::dial(&context.transport, to, address.server_name());
+                if let Some(Ok(conn)) = address.socket_addr().map(dial) {
+                    tries.push(first_answer(conn, HURRIED_PATIENCE, &on_setback));
+                }
+                continue;
             }
         };
         if is_lasting(&error) {
@@ -84,7 +98,11 @@ pub(super) async fn dial(
 
 /// The connection, once the server has answered. An obstacle does not end the try, since the server
 /// may be starting, and anyone on the path can forge a report of one.
-async fn first_answer(mut conn: Connection, on_setback: impl Fn(Error)) -> Option<Connection> {
+async fn first_answer(
+    mut conn: Connection,
+    patience: Duration,
+    on_setback: impl Fn(Error),
+) -> Option<Connection> {
     let wait = async {
         let mut pause = FIRST_LOOK;
         while timeout(pause, conn.answered()).await.is_err() {
@@ -94,7 +112,7 @@ async fn first_answer(mut conn: Connection, on_setback: impl Fn(Error)) -> Optio
             pause *= 2;
         }
     };
-    timeout(PATIENCE, wait).await.ok().map(|()| conn)
+    timeout(patience, wait).await.ok().map(|()| conn)
 }
 
 /// Each address of the server when its turn comes, round after round, resolved anew for each.

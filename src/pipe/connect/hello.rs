@@ -10,6 +10,7 @@ use crate::{
         context::{EndpointContext, Lease},
         session::{Peer, Session},
     },
+    telemetry::{catalog::HANDSHAKE_FAILURES, label_of},
     transport::{Connection, Event, Read},
     wire::{Hello, Reason},
 };
@@ -59,7 +60,11 @@ pub(super) fn ours(context: &EndpointContext, token: Token, lease: Option<&Lease
     let config = &context.config;
     let mut hello =
         Hello::new(config.limits, lease.map_or(0, Lease::first_credit), config.pipes_allowed());
-    hello.capabilities = Hello::CREDIT_NOTICES | Hello::LONG_PATHS | Hello::CARRIED_DTYPES;
+    hello.capabilities = Hello::CREDIT_NOTICES
+        | Hello::LONG_PATHS
+        | Hello::CARRIED_DTYPES
+        | Hello::HEALTH
+        | Hello::HEADERS;
     hello.largest_budget = Some(config.memory_budget);
     hello.long_path_budget = Some(config.long_path_budget);
     hello.token = token;
@@ -123,6 +128,7 @@ pub(super) fn session(
 
 /// Closes a connection whose handshake failed, and tells the peer why.
 pub(super) async fn refuse(context: Arc<EndpointContext>, conn: Connection, error: Error) {
+    HANDSHAKE_FAILURES.with(&[("reason", label_of(error.kind()))]).add(1);
     let reason = Reason::from(&error);
     // The first poll sends the reason, even if the endpoint is stopping.
     tokio::select! {

@@ -61,7 +61,8 @@ impl LaneDialler {
             Connection::dial_lane(&context.transport, self.carrier, session.peer.addr(), name);
         let mut conn = hello::within_limit(context, dial).await?;
         let greeting = async {
-            if hello::authenticate(context, &mut conn).await? != *session.peer.identity() {
+            let identity = hello::authenticate(context, &mut conn).await?;
+            if !identity.is_same_party(session.peer.identity()) {
                 return Err(Error::new(ErrorKind::Refused, "the lane has reached another server"));
             }
             conn.admit(purpose, 0, MAX_STRIPES)?;

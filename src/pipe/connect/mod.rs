@@ -4,6 +4,7 @@ mod accept;
 mod client;
 mod client_sessions;
 mod dial;
+mod health;
 mod hello;
 mod lane_search;
 mod lanes;
@@ -13,5 +14,10 @@ mod same_host;
 mod services;
 mod tcp_fallback;
 
+#[cfg(feature = "rpc")]
+pub(super) use health::HEALTH_PREFIX;
+pub use health::Health;
+#[cfg(feature = "rpc")]
+pub(crate) use health::HealthBoard;
 pub(super) use node::Node;
 pub(super) use services::{PING_SERVICE, Service};

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::{
     client_sessions::ClientSessions,
+    health::Health,
     services::{ListeningPorts, Service},
 };
 use crate::{
@@ -41,15 +42,18 @@ struct Supervisor {
 
 impl Node {
     pub(in crate::pipe) fn new(credentials: Credentials, config: Config) -> Result<Self> {
-        let context = Arc::new(EndpointContext::new(credentials, config)?);
+        crate::telemetry::announce();
+        let context = Arc::new(EndpointContext::new(&credentials, config)?);
         let ports = Arc::new(ListeningPorts::new());
         let supervisor = Supervisor { context: context.clone(), ports: ports.clone() };
         context.transport.runtime.spawn(supervisor.run());
         // A runtime that has ended drops a new task at once.
-        match context.stop_reason() {
-            Some(error) => Err(error),
-            None => Ok(Self { context, sessions: ClientSessions::default(), ports }),
+        if let Some(error) = context.stop_reason() {
+            return Err(error);
         }
+        let node = Self { context, sessions: ClientSessions::default(), ports };
+        node.context.set_credentials(credentials)?;
+        Ok(node)
     }
 
     /// Opens a pipe. Unless `patient`, a connection that has no room for another is an error.
@@ -70,7 +74,12 @@ impl Node {
     }
 
     /// Offers the service `name` on `address`.
-    pub(in crate::pipe) async fn listen(&self, address: Address, name: &str) -> Result<Service> {
+    pub(in crate::pipe) async fn listen(
+        &self,
+        address: Address,
+        name: &str,
+        health: Health,
+    ) -> Result<Service> {
         let addrs = match address.socket_addr() {
             Some(literal) => vec![literal],
             None => {
@@ -78,7 +87,7 @@ impl Node {
                 self.context.run(async move { network.resolve(&address).await }).await?
             }
         };
-        let service = self.ports.offer(&self.context, &addrs, name)?;
+        let service = self.ports.offer(&self.context, &addrs, name, health)?;
         tracing::debug!(addr = %service.addr(), service = name, "listening");
         Ok(service)
     }

@@ -8,7 +8,10 @@ use std::{
 
 use tokio::sync::mpsc::{self, error::TrySendError};
 
-use super::accept::{self, ServerSessions};
+use super::{
+    accept::{self, ServerSessions},
+    health::{HEALTH_PREFIX, Health, HealthBoard, answer_ping},
+};
 use crate::{
     Error, ErrorKind, Result,
     pipe::{
@@ -16,11 +19,12 @@ use crate::{
         session::NewPipe,
     },
     sync::lock,
+    telemetry::{catalog::PIPES_REFUSED, label_of},
     transport::Port,
     wire::Reason,
 };
 
-/// The service that every port answers by itself, by finishing the pipe.
+/// The service that every port answers by itself, with the worst health of its services.
 pub(in crate::pipe) const PING_SERVICE: &str = "tensorduct.ping";
 
 /// Pipes that may wait for `accept`. Their messages are bounded by their connections' credit.
@@ -31,11 +35,16 @@ const REMEMBERED: usize = 16;
 
 const WITHDRAWN: &str = "the server has stopped listening";
 
+const DISTRUSTED: &str = "the server no longer trusts the key or the CA that this connection was \
+                          made with; connect again with the new credentials";
+
 /// One service on one port, and the pipes that wait for it.
 pub(in crate::pipe) struct Service {
     name: String,
     port: Arc<ListeningPort>,
     pipes: mpsc::Receiver<Unaccepted>,
+    #[cfg_attr(not(feature = "rpc"), allow(dead_code))]
+    pub(in crate::pipe) health: Arc<HealthBoard>,
 }
 
 /// A pipe in a backlog. If it is dropped there, its client is told that the service has gone.
@@ -57,11 +66,16 @@ struct ListeningPort {
 
 #[derive(Default)]
 struct Services {
-    offered: HashMap<String, mpsc::Sender<Unaccepted>>,
+    offered: HashMap<String, Offered>,
     /// The last few that were here, whose clients may do well to try again.
     withdrawn: VecDeque<String>,
     /// Keeps the port open while it has a service.
     keep_open: Option<Arc<Port>>,
+}
+
+struct Offered {
+    backlog: mpsc::Sender<Unaccepted>,
+    health: Arc<HealthBoard>,
 }
 
 impl Service {
@@ -89,7 +103,7 @@ impl Service {
 impl Drop for Unaccepted {
     fn drop(&mut self) {
         if let Some(pipe) = &self.0 {
-            pipe.get().abort(Reason::new(ErrorKind::Closed, WITHDRAWN));
+            refuse(pipe, Reason::new(ErrorKind::Closed, WITHDRAWN));
         }
     }
 }
@@ -105,6 +119,7 @@ impl ListeningPorts {
         context: &Arc<EndpointContext>,
         addrs: &[SocketAddr],
         name: &str,
+        health: Health,
     ) -> Result<Service> {
         let mut ports = lock(&self.ports);
         let ports =
@@ -127,16 +142,18 @@ impl ListeningPorts {
         };
 
         let mut services = lock(&listening.services);
-        if name == PING_SERVICE || services.offered.contains_key(name) {
+        let is_built_in = name == PING_SERVICE || name.starts_with(HEALTH_PREFIX);
+        if is_built_in || services.offered.contains_key(name) {
             let text = format!("the service {name:?} is on {} already", listening.addr);
             return Err(Error::new(ErrorKind::AlreadyExists, text));
         }
-        let (sender, pipes) = mpsc::channel(BACKLOG);
-        services.offered.insert(name.to_owned(), sender);
+        let (backlog, pipes) = mpsc::channel(BACKLOG);
+        let health = HealthBoard::new(health);
+        services.offered.insert(name.to_owned(), Offered { backlog, health: health.clone() });
         self.accept_connections(context, &listening, &port);
         services.keep_open = Some(port);
         drop(services);
-        Ok(Service { name: name.to_owned(), port: listening, pipes })
+        Ok(Service { name: name.to_owned(), port: listening, pipes, health })
     }
 
     /// Withdraws every service, and refuses later ones.
@@ -162,11 +179,14 @@ impl ListeningPorts {
         let listening = listening.clone();
         port.set_acceptor(Some(Arc::new(move |arrival| {
             let listening = listening.clone();
+            let for_pipes = context.clone();
             context.transport.spawn(accept::serve(
                 context.clone(),
                 sessions.clone(),
                 arrival,
-                Box::new(move |marker, pipe| listening.dispatch(marker.service(), pipe)),
+                Box::new(move |marker, pipe| {
+                    listening.dispatch(&for_pipes, marker.service(), pipe)
+                }),
             ));
         })));
     }
@@ -188,12 +208,23 @@ fn bind_first(context: &EndpointContext, addrs: &[SocketAddr]) -> Result<Arc<Por
 
 impl ListeningPort {
     /// Gives a new pipe to the service `name`, or aborts it.
-    fn dispatch(&self, name: &str, pipe: NewPipe) {
+    fn dispatch(&self, context: &EndpointContext, name: &str, pipe: NewPipe) {
+        if pipe.get().session().is_distrusted() {
+            return refuse(&pipe, Reason::new(ErrorKind::Refused, DISTRUSTED));
+        }
         if name == PING_SERVICE {
-            return pipe.get().change(|pipe, _| pipe.finish());
+            let health = lock(&self.services).worst_health();
+            return answer_ping(pipe.get(), health);
+        }
+        if let Some(watched) = name.strip_prefix(HEALTH_PREFIX) {
+            let found = lock(&self.services).find(watched).map(|offered| offered.health.clone());
+            return match found {
+                Ok(health) => context.transport.spawn(health.tell(pipe)),
+                Err(absence) => pipe.get().abort(absence),
+            };
         }
         // Sending wakes the listener's task, so it comes after the lock is released.
-        let listener = lock(&self.services).find(name);
+        let listener = lock(&self.services).find(name).map(|offered| offered.backlog.clone());
         let reason = match listener.as_ref().map(mpsc::Sender::try_reserve) {
             Ok(Ok(place)) => return place.send(Unaccepted(Some(pipe))),
             Ok(Err(TrySendError::Full(()))) => {
@@ -202,15 +233,14 @@ impl ListeningPort {
             Ok(Err(TrySendError::Closed(()))) => Reason::new(ErrorKind::Closed, WITHDRAWN),
             Err(absence) => absence.clone(),
         };
-        tracing::debug!(peer = %pipe.get().peer(), reason = reason.text(), "refused a pipe");
-        pipe.get().abort(reason);
+        refuse(&pipe, reason);
     }
 
     /// Removes the service `name`, or with `None` all of them.
     fn withdraw(&self, name: Option<&str>) {
         let mut services = lock(&self.services);
         let is_withdrawn = |offered: &String, _: &mut _| name.is_none_or(|name| name == offered);
-        let senders: Vec<_> = services.offered.extract_if(is_withdrawn).collect();
+        let withdrawn: Vec<_> = services.offered.extract_if(is_withdrawn).collect();
         if let Some(name) = name {
             services.withdrawn.push_front(name.to_owned());
             services.withdrawn.truncate(REMEMBERED);
@@ -222,15 +252,29 @@ impl ListeningPort {
         }
         // Dropping a sender wakes its listener, which must not happen under the lock.
         drop(services);
-        drop(senders);
+        for (_, offered) in withdrawn {
+            offered.health.withdraw();
+        }
     }
 }
 
+fn refuse(pipe: &NewPipe, reason: Reason) {
+    tracing::debug!(peer = %pipe.get().peer(), reason = reason.text(), "refused a pipe");
+    PIPES_REFUSED.with(&[("reason", label_of(reason.to_error().kind()))]).add(1);
+    pipe.get().abort(reason);
+}
+
 impl Services {
-    /// The backlog of the service `name`, or why there is none.
-    fn find(&self, name: &str) -> Result<mpsc::Sender<Unaccepted>, Reason> {
-        if let Some(backlog) = self.offered.get(name) {
-            return Ok(backlog.clone());
+    /// A port that has no service left is leaving.
+    fn worst_health(&self) -> Health {
+        let all = self.offered.values().map(|offered| offered.health.get());
+        all.max_by_key(|health| health.code()).unwrap_or(Health::Leaving)
+    }
+
+    /// The service `name`, or why there is none.
+    fn find(&self, name: &str) -> Result<&Offered, Reason> {
+        if let Some(offered) = self.offered.get(name) {
+            return Ok(offered);
         }
         if self.offered.is_empty() || self.withdrawn.iter().any(|withdrawn| withdrawn == name) {
             return Err(Reason::new(ErrorKind::Closed, WITHDRAWN));

@@ -48,6 +48,7 @@ pub struct Config {
     socket_buffer: u64,
     ports: Option<RangeInclusive<u16>>,
     authorize: Option<Authorize>,
+    pub(super) disconnect_untrusted: bool,
     pub(crate) network: Network,
 }
 
@@ -77,10 +78,11 @@ impl Default for Config {
             accept_tcp: false,
             connect_over: None,
             congestion: Congestion::default(),
-            max_connections: 4096,
+            max_connections: 16_384,
             socket_buffer: 4 << 20,
             ports: None,
             authorize: None,
+            disconnect_untrusted: false,
             network: Network::default(),
         }
     }
@@ -166,7 +168,7 @@ impl Config {
         self
     }
 
-    /// Sets how many connections each port accepts. The default is 4,096. As many again may be
+    /// Sets how many connections each port accepts. The default is 16,384. As many again may be
     /// [lanes](Self::lanes) that clients open by themselves.
     pub fn max_connections(mut self, count: usize) -> Self {
         self.max_connections = count;
@@ -275,6 +277,14 @@ impl Config {
     /// each connection, after the peer has proved its identity, and must not block.
     pub fn authorize(mut self, allow: impl Fn(&Identity) -> bool + Send + Sync + 'static) -> Self {
         self.authorize = Some(Authorize(Arc::new(allow)));
+        self
+    }
+
+    /// Sets whether a peer is disconnected as soon as its cluster key or its CA is removed from the
+    /// credentials. By default its open pipes go on, so that a rotation ends no long stream or
+    /// group, and it gets no new ones. A peer whose certificate is revoked is always disconnected.
+    pub fn disconnect_untrusted(mut self, disconnect: bool) -> Self {
+        self.disconnect_untrusted = disconnect;
         self
     }
 

@@ -1,6 +1,6 @@
 //! The state that an endpoint's tasks hold.
 
-use std::sync::{Arc, OnceLock, atomic::AtomicBool};
+use std::sync::{Arc, Mutex, OnceLock, atomic::AtomicBool};
 
 use tokio_util::{
     sync::CancellationToken,
@@ -10,6 +10,7 @@ use tokio_util::{
 use super::{
     budget::Budget,
     config::Config,
+    open_sessions::OpenSessions,
     runtime::{self, runtime_ended},
 };
 use crate::{Credentials, Error, ErrorKind, Result, transport::Transport};
@@ -19,6 +20,9 @@ pub(in crate::pipe) struct EndpointContext {
     pub(in crate::pipe) transport: Arc<Transport>,
     pub(in crate::pipe) config: Config,
     pub(in crate::pipe) budget: Arc<Budget>,
+    pub(super) open_sessions: OpenSessions,
+    /// The task that follows the files of the credentials. The lock orders their changes.
+    pub(super) follower: Mutex<CancellationToken>,
     /// The tasks of RPC servers, queues and KV clients. The transport tracks the network's own.
     pub(in crate::pipe) service_tasks: TaskTracker,
     /// Cancelled when the endpoint starts to shut down, and why it did.
@@ -32,11 +36,11 @@ pub(in crate::pipe) struct EndpointContext {
     pub(in crate::pipe) tasks_gone: CancellationToken,
     /// For each group that has evicted this endpoint, by its service: the last operation that counted.
     #[cfg(feature = "group")]
-    pub(in crate::pipe) evictions: std::sync::Mutex<std::collections::HashMap<String, u64>>,
+    pub(in crate::pipe) evictions: Mutex<std::collections::HashMap<String, u64>>,
 }
 
 impl EndpointContext {
-    pub(in crate::pipe) fn new(credentials: Credentials, config: Config) -> Result<Self> {
+    pub(in crate::pipe) fn new(credentials: &Credentials, config: Config) -> Result<Self> {
         let settings = config.settings()?;
         let (runtime, threads) = runtime::choose(&config)?;
         let tasks_gone = CancellationToken::new();
@@ -50,6 +54,8 @@ impl EndpointContext {
                 config.long_path_budget,
             )),
             config,
+            open_sessions: OpenSessions::default(),
+            follower: Mutex::default(),
             service_tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             stop_reason: OnceLock::new(),

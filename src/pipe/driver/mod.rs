@@ -8,6 +8,7 @@
 mod frames;
 mod idle;
 mod lane;
+mod meter;
 mod notices;
 mod primary;
 mod reorder;

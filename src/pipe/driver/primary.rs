@@ -12,13 +12,13 @@ use std::{
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout_at};
 
 use super::{
-    frames::FrameStreams, idle::IdleClock, notices::Notices, stripes_in::StripeReceiver,
-    stripes_out::StripeSender, yielding::Yielding,
+    frames::FrameStreams, idle::IdleClock, meter::Meter, notices::Notices,
+    stripes_in::StripeReceiver, stripes_out::StripeSender, yielding::Yielding,
 };
 use crate::{
     Error, ErrorKind, Result,
     pipe::{
-        context::{EndpointContext, Lease, runtime_ended, shut_down},
+        context::{EndpointContext, Lease, Listed, runtime_ended, shut_down},
         session::{NewPipe, Request, Session},
     },
     transport::{Connection, Event, Stream},
@@ -50,6 +50,8 @@ struct Streams {
     notices: Notices,
     upkeep: Pin<Box<Sleep>>,
     idle: IdleClock,
+    meter: Meter,
+    _listed: Listed,
     /// Streams that have news, and pipes whose marker came, in this turn.
     readable: Vec<Stream>,
     new_pipes: Vec<(u64, Marker)>,
@@ -65,6 +67,7 @@ impl PrimaryDriver {
         conn: Connection,
         session: Arc<Session>,
         lease: Lease,
+        listed: Listed,
         on_new_pipe: Option<OnNewPipe>,
     ) -> Self {
         let reorder_room = context.transport.settings.window;
@@ -73,6 +76,8 @@ impl PrimaryDriver {
             notices: Notices::new(lease),
             upkeep: Box::pin(sleep(Duration::ZERO)),
             idle: IdleClock::default(),
+            meter: Meter::new(on_new_pipe.is_none()),
+            _listed: listed,
             context,
             session,
             on_new_pipe,
@@ -121,6 +126,7 @@ impl PrimaryDriver {
             _ => tracing::info!(%peer, %error, "connection lost"),
         }
         session.disconnect(&error);
+        self.streams.meter.report_end(&session, &error);
         let conn = self.conn.take().expect("only this function takes the connection");
         drop(self);
         let _ = timeout_at(deadline, conn.close(&reason)).await;
@@ -170,6 +176,7 @@ impl Streams {
             return Ok(true);
         }
         self.do_upkeep(conn, cx)?;
+        self.meter.report_if_due(&self.session);
         self.notices.fetch_terms(&self.session, cx);
         let has_stripes = !(self.stripes_out.is_idle() && self.stripes_in.is_idle());
         let (request, notice) = self.frames.write(conn, &self.session, has_stripes, cx);
@@ -207,7 +214,11 @@ impl Streams {
             };
             let idle =
                 Error::new(ErrorKind::Closed, "the connection was closed, as it had no pipes");
-            if self.session.close_if(&idle, |pipes| self.idle.idle_for(pipes, now) >= limit) {
+            let is_unwanted = self.session.is_retired() || self.session.is_distrusted();
+            let is_due = |pipes: Option<u64>| {
+                self.idle.idle_for(pipes, now) >= limit || (is_unwanted && pipes.is_some())
+            };
+            if self.session.close_if(&idle, is_due) {
                 return Err(idle);
             }
         }

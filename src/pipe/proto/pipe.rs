@@ -122,8 +122,14 @@ impl PipeState {
     /// Whether the peer has said that it will take no message of ours, and has taken none.
     #[cfg(feature = "rpc")]
     pub(crate) fn was_turned_away(&self) -> bool {
-        let failure = self.outbound.ending().failure();
-        failure.is_some_and(|failure| failure.origin == Origin::Peer) && self.delivered() == 0
+        self.peers_refusal().is_some() && self.delivered() == 0
+    }
+
+    /// Why the peer takes no more messages, if it has said so itself.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn peers_refusal(&self) -> Option<ErrorKind> {
+        let failure = self.outbound.ending().failure()?;
+        (failure.origin == Origin::Peer).then(|| failure.error.kind())
     }
 }
 
@@ -180,6 +186,12 @@ impl PipeState {
     /// Declines the next message.
     pub(crate) fn refuse(&mut self, reason: Reason, connection: &mut ConnectionState) {
         self.inbound.refuse(reason, &mut self.out, connection);
+    }
+
+    /// Takes no more messages, and tells the peer why.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn stop_receiving(&mut self, error: &Error, connection: &mut ConnectionState) {
+        self.inbound.stop(|| (error.clone(), Reason::from(error)), &mut self.out, connection);
     }
 
     /// The receiving handle is gone.

@@ -12,7 +12,7 @@ use super::{peer::Peer, shared::Session, watch::Watch};
 use crate::{
     Error, Message, Result,
     pipe::proto::{AssemblyPlan, ConnectionState, Incoming, Next, Outgoing, PipeState},
-    wire::{Marker, Reason},
+    wire::{Hello, Marker, Reason},
 };
 
 /// Refers to a pipe on behalf of one counted handle, which keeps the pipe's state alive until it
@@ -99,7 +99,7 @@ impl PipeRef {
     /// Makes a message ready to be committed, unless it is over the peer's limits.
     pub(in crate::pipe) fn prepare(&self, message: Message) -> Result<Outgoing> {
         message.descriptor().check(&self.session.limits).map_err(|error| self.name_peer(error))?;
-        if !self.session.takes_carried_dtypes
+        if !self.session.peer_has(Hello::CARRIED_DTYPES)
             && let Some((_, tensor)) = message.tensors().find(|it| it.1.dtype().is_only_carried())
         {
             let dtype = tensor.dtype();
@@ -131,6 +131,10 @@ impl PipeRef {
 
     pub(in crate::pipe) fn peer(&self) -> &Peer {
         &self.session.peer
+    }
+
+    pub(in crate::pipe) fn session(&self) -> &Session {
+        &self.session
     }
 
     pub(in crate::pipe) fn name_peer(&self, error: Error) -> Error {

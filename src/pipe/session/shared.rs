@@ -1,7 +1,10 @@
 //! The session: its lock, and the work that is done after the lock is released.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -29,7 +32,16 @@ pub(in crate::pipe) struct Session {
     pub(in crate::pipe) peer: Peer,
     /// What the peer accepts.
     pub(in crate::pipe) limits: Limits,
-    pub(in crate::pipe) takes_carried_dtypes: bool,
+    /// The capabilities in the peer's hello, and how many pipes it allows.
+    capabilities: u64,
+    #[cfg(feature = "rpc")]
+    pub(in crate::pipe) most_pipes: u32,
+    /// At a server: whether the client's key or CA is no longer trusted.
+    distrusted: AtomicBool,
+    /// At a client: cancelled once we present other credentials than we did in the handshake.
+    pub(in crate::pipe) outdated: CancellationToken,
+    /// At a client: cancelled once new pipes are to go on another session.
+    retired: CancellationToken,
     /// A permit for each further pipe that the server allows. Closed when the session ends.
     slots: Semaphore,
     closed: CancellationToken,
@@ -49,7 +61,12 @@ impl Session {
         Self {
             peer,
             limits: theirs.limits,
-            takes_carried_dtypes: theirs.has(Hello::CARRIED_DTYPES),
+            capabilities: theirs.capabilities,
+            #[cfg(feature = "rpc")]
+            most_pipes: theirs.pipes,
+            distrusted: AtomicBool::new(false),
+            outdated: CancellationToken::new(),
+            retired: CancellationToken::new(),
             slots: Semaphore::new(theirs.pipes.clamp(1, 1 << 16) as usize),
             closed: CancellationToken::new(),
             state: Mutex::new(State::new(
@@ -57,6 +74,35 @@ impl Session {
                 path,
             )),
         }
+    }
+
+    pub(in crate::pipe) fn peer_has(&self, capability: u64) -> bool {
+        self.capabilities & capability != 0
+    }
+
+    /// Has new pipes go on another session. This one closes once it has no pipe.
+    pub(in crate::pipe) fn retire(&self) {
+        self.retired.cancel();
+    }
+
+    pub(in crate::pipe) fn is_retired(&self) -> bool {
+        self.retired.is_cancelled()
+    }
+
+    /// Runs `work`, unless the session is retired first.
+    pub(in crate::pipe) async fn until_retired<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        self.retired.run_until_cancelled(work).await
+    }
+
+    pub(in crate::pipe) fn is_distrusted(&self) -> bool {
+        self.distrusted.load(Relaxed)
+    }
+
+    pub(in crate::pipe) fn set_distrusted(&self, distrusted: bool) {
+        self.distrusted.store(distrusted, Relaxed);
     }
 
     /// Runs `work` under the lock, and carries out its effects after releasing it.

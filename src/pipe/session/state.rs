@@ -116,6 +116,11 @@ impl State {
         }
     }
 
+    #[cfg(feature = "rpc")]
+    pub(in crate::pipe) fn primary_path(&self) -> PathStats {
+        self.path
+    }
+
     pub(in crate::pipe) fn primary_window(&self) -> u64 {
         self.path.window
     }

@@ -20,8 +20,12 @@ impl Watch {
     /// Whether the peer still listens to this pipe, and answers a ping. If it does not answer, its
     /// whole session ends.
     pub(crate) async fn is_live(&self) -> bool {
-        let listens = || self.change(|pipe, _| !pipe.sending_has_failed()).unwrap_or(false);
-        listens() && self.session.probe().await && listens()
+        !self.is_abandoned() && self.session.probe().await && !self.is_abandoned()
+    }
+
+    /// Whether the peer takes no more messages, or is gone.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.change(|pipe, _| pipe.sending_has_failed()).unwrap_or(true)
     }
 
     pub(crate) fn peer(&self) -> &Peer {
@@ -36,6 +40,12 @@ impl Watch {
             failed.unwrap_or(std::task::Poll::Ready(()))
         })
         .await;
+    }
+
+    /// Why the peer takes no more messages, if it has said so itself.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn peers_refusal(&self) -> Option<crate::ErrorKind> {
+        self.change(|pipe, _| pipe.peers_refusal()).flatten()
     }
 
     /// Whether the last message that was sent waits for the peer's reader to want it.

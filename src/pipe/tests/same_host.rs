@@ -31,7 +31,8 @@ impl Script {
         let mut listener =
             Endpoint::new(credentials.clone()).unwrap().listen("127.0.0.1:0").await.unwrap();
         let runtime = tokio::runtime::Handle::current();
-        let transport = Transport::new(credentials, Config::default().settings().unwrap(), runtime);
+        let transport =
+            Transport::new(&credentials, Config::default().settings().unwrap(), runtime);
         let mut conn =
             Connection::dial(&Arc::new(transport.unwrap()), listener.local_addr(), "any").unwrap();
         conn.drive_until(|conn| conn.event()).await;

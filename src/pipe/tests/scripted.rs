@@ -37,7 +37,7 @@ impl Script {
         let endpoint = |host| Endpoint::with_config(credentials.clone(), on(host)).unwrap();
         let listener = endpoint(1).listen("10.0.0.1:1").await.unwrap();
         let runtime = tokio::runtime::Handle::current();
-        let transport = Transport::new(credentials.clone(), on(2).settings().unwrap(), runtime);
+        let transport = Transport::new(&credentials, on(2).settings().unwrap(), runtime);
         let conn =
             Connection::dial(&Arc::new(transport.unwrap()), listener.local_addr(), "any").unwrap();
         let mut script = Self { conn, listener, client: endpoint(3), network };

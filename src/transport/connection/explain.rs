@@ -4,17 +4,22 @@ use std::io;
 
 use quinn_proto::{ConnectionError, TransportErrorCode};
 
-use crate::{Error, ErrorKind, transport::tuning::Transport, wire::Reason};
+use crate::{
+    Error, ErrorKind,
+    transport::{Tls, tuning::Transport},
+    wire::Reason,
+};
 
 /// Why QUIC ended a connection. `obstacle` is what last stood in the way of its packets.
 pub(super) fn ending(
     transport: &Transport,
+    tls: &Tls,
     reason: ConnectionError,
     obstacle: Option<&Error>,
 ) -> Error {
     let failure = |code: TransportErrorCode, detail: &str, by_peer| match u64::from(code) {
         // RFC 9001, section 4.8: these codes carry a TLS alert.
-        code @ 0x100..0x200 => transport.credentials.explain_failure(code as u8, detail, by_peer),
+        code @ 0x100..0x200 => tls.material.explain_failure(code as u8, detail, by_peer),
         _ if code == TransportErrorCode::CONNECTION_REFUSED => port_is_full(),
         _ if code == TransportErrorCode::APPLICATION_ERROR => {
             Error::new(ErrorKind::Closed, "the peer closed the connection during the handshake")

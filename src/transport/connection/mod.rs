@@ -29,7 +29,7 @@ pub(crate) use streams::{Read, Stream, Written};
 use tokio::time::Sleep;
 
 use super::{
-    Carrier,
+    Carrier, Tls,
     congestion::Hints,
     datagram::Datagram,
     port::{Purpose, Registration, Remainder},
@@ -68,6 +68,7 @@ pub(crate) struct Connection {
     output: Output,
     timer: Option<(Instant, Pin<Box<Sleep>>)>,
     hints: Arc<Hints>,
+    tls: Arc<Tls>,
     liveness: Liveness,
     /// Whether the next packet leaves even if the congestion window is full.
     bypass_window: bool,
@@ -350,7 +351,7 @@ impl Connection {
     }
 
     fn explain_ending(&self, reason: ConnectionError) -> Error {
-        let error = explain::ending(self.transport(), reason, self.last_obstacle());
+        let error = explain::ending(self.transport(), &self.tls, reason, self.last_obstacle());
         // A peer that gives this end up says so with the code for an abort.
         if error.kind() == ErrorKind::Aborted && self.liveness.is_unheard() {
             return explain::one_way(self.last_obstacle());
@@ -390,6 +391,7 @@ impl Connection {
         handle: ConnectionHandle,
         quic: quinn_proto::Connection,
         hints: Arc<Hints>,
+        tls: Arc<Tls>,
     ) -> Self {
         let settings = &registration.port.transport.settings;
         Self {
@@ -404,6 +406,7 @@ impl Connection {
             more_waiting: false,
             timer: None,
             hints,
+            tls,
             bypass_window: false,
             frames_to_acknowledge: 0,
             ack_deadline: None,
@@ -454,9 +457,18 @@ impl Connection {
 
     /// Who the peer proved to be. Known after [`Event::Connected`].
     pub(crate) fn identity(&self) -> Result<Identity> {
+        self.tls.material.identify(&self.peer_chain())
+    }
+
+    /// The certificates that the peer showed. Known after [`Event::Connected`].
+    pub(crate) fn peer_chain(&self) -> Vec<CertificateDer<'static>> {
         let chain = self.quic.crypto_session().peer_identity();
-        let chain = chain.and_then(|chain| chain.downcast::<Vec<CertificateDer<'static>>>().ok());
-        self.transport().credentials.identify(chain.as_deref().map_or(&[], Vec::as_slice))
+        chain.and_then(|chain| chain.downcast().ok()).map_or_else(Vec::new, |chain| *chain)
+    }
+
+    /// The credentials of its handshake.
+    pub(crate) fn tls(&self) -> &Arc<Tls> {
+        &self.tls
     }
 
     pub(crate) fn remote_addr(&self) -> SocketAddr {

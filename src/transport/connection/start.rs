@@ -59,15 +59,18 @@ impl Connection {
     ) -> Result<Self> {
         let transport = &registration.port.transport;
         let mut endpoint = Endpoint::new(registration.endpoint_config(), None, true, None);
-        let (mut config, hints) = transport.client_config(peer, registration.socket().carrier());
+        let tls = transport.tls();
+        let (crypto, name) = tls.client_for(name)?;
+        let carrier = registration.socket().carrier();
+        let (mut config, hints) = transport.client_config(&tls, crypto, peer, carrier);
         if let Some(id) = first_id {
             config.initial_dst_cid_provider(Arc::new(move || id));
         }
-        let started = endpoint.connect(transport.settings.network.now(), config, peer, name);
+        let started = endpoint.connect(transport.settings.network.now(), config, peer, &name);
         let (handle, quic) = started.map_err(|error| {
             Error::invalid(format!("cannot connect: {error}")).with_source(error)
         })?;
-        Ok(Self::new(registration, endpoint, handle, quic, hints))
+        Ok(Self::new(registration, endpoint, handle, quic, hints, tls))
     }
 
     /// Answers a client's first packet. `None` if the packet is bad; the client is told why, if it
@@ -76,7 +79,9 @@ impl Connection {
         let Arrival { registration, first, time } = arrival;
         let Datagram { from, to, ecn, bytes } = first;
         let port = &registration.port;
-        let (config, hints) = port.transport.server_config(from, registration.socket().carrier());
+        let tls = port.transport.tls();
+        let (config, hints) =
+            port.transport.server_config(&tls, from, registration.socket().carrier());
         let mut endpoint = Endpoint::new(registration.endpoint_config(), Some(config), true, None);
         let mut response = Vec::new();
         let DatagramEvent::NewConnection(incoming) =
@@ -89,7 +94,7 @@ impl Connection {
             Ok((handle, quic)) => {
                 // The endpoint is for this connection alone.
                 endpoint.set_server_config(None);
-                let mut conn = Self::new(registration, endpoint, handle, quic, hints);
+                let mut conn = Self::new(registration, endpoint, handle, quic, hints, tls);
                 // A client that has stopped marking its packets has found that the path drops them.
                 conn.may_mark = ecn.is_some();
                 Some(conn)

@@ -10,11 +10,11 @@ use tensorduct::rpc::{Context, Inputs, Outputs};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::Value;
+use super::{Pairs, Value, pairs};
 use crate::{
     closable::Closable,
     cluster::{PeerFields, peer_fields},
-    error::{Failure, invalid},
+    error::{Failure, OrRaise, invalid},
     future::Future,
     handle::Handle,
     lock,
@@ -105,6 +105,15 @@ impl Call {
     #[getter]
     fn peer(&self) -> PyResult<PeerFields> {
         Ok(peer_fields(self.context()?.peer()))
+    }
+
+    #[getter]
+    fn headers(&self) -> PyResult<Pairs> {
+        Ok(pairs(self.context()?.headers()))
+    }
+
+    fn set_reply_header(&self, name: &str, value: &str) -> PyResult<()> {
+        self.context()?.set_reply_header(name, value).or_raise()
     }
 
     #[getter]

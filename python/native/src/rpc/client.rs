@@ -1,12 +1,14 @@
 //! Making calls. A result is `(True, reply)`, or `(False, error)` if the handler returned an error.
 
+use std::sync::{Arc, Mutex};
+
 use pyo3::prelude::*;
 use tensorduct::{
     Error,
-    rpc::{CallError, CallReceiver, CallSender, Client},
+    rpc::{CallError, CallReceiver, CallSender, Client, Headers},
 };
 
-use super::{Call, Request, Value};
+use super::{Call, Pairs, Request, Value, pairs};
 use crate::{
     arguments::Seconds,
     closable::Closable,
@@ -15,10 +17,21 @@ use crate::{
     error::{Failure, OrRaise},
     future::Future,
     handle::Handle,
+    lock,
+    network::Network,
 };
 
 #[pyclass(frozen)]
-pub struct RpcClient(Handle<Client>);
+pub struct RpcClient(Handle<(Client, ReplyHeaders)>);
+
+/// Those of the last reply or output. Each call has a client of its own.
+type ReplyHeaders = Arc<Mutex<Headers>>;
+
+impl RpcClient {
+    pub(super) fn of(client: Client, network: &Network) -> Self {
+        Self(Handle::new((client, ReplyHeaders::default()), network.clone()))
+    }
+}
 
 #[pymethods]
 impl RpcClient {
@@ -29,52 +42,61 @@ impl RpcClient {
             Some(service) => Client::for_service(endpoint, target.address()?, service),
             None => Client::new(endpoint, target.address()?),
         };
-        Ok(Self(Handle::new(client.or_raise()?, network.clone())))
+        Ok(Self::of(client.or_raise()?, network))
     }
 
     /// A client for one method. Its calls end no later than the call that it is made `within`.
-    fn method(&self, name: &str, timeout: Seconds, within: Option<&Call>) -> PyResult<Self> {
-        let (client, network) = self.0.get()?;
+    fn method(&self, name: &str, timeout: Seconds, within: Option<&Call>, headers: Pairs) -> PyResult<Self> {
+        let ((client, _), network) = self.0.get()?;
         let mut client = client.with_method_name(name).with_timeout(timeout.0);
         if let Some(call) = within {
             client = client.with_context(call.context()?);
         }
-        Ok(Self(Handle::new(client, network.clone())))
+        for (name, value) in headers {
+            client = client.with_header(&name, &value).or_raise()?;
+        }
+        Ok(Self::of(client, network))
+    }
+
+    #[getter]
+    fn reply_headers(&self) -> PyResult<Pairs> {
+        Ok(pairs(&lock(&self.0.value()?.1)))
     }
 
     fn call(&self, request: &Bound<'_, PyAny>, idempotent: bool) -> PyResult<Future> {
         let request = Value::from_python(request)?;
-        self.0.run(|client| async move {
-            let result = match idempotent {
-                true => client.call(Request::<true>(request)).await,
-                false => client.call(Request::<false>(request)).await,
+        self.0.run(|(client, reply_headers)| async move {
+            let (result, headers) = match idempotent {
+                true => client.call_with_reply_headers(Request::<true>(request)).await,
+                false => client.call_with_reply_headers(Request::<false>(request)).await,
             };
+            *lock(&reply_headers) = headers;
             result.map(|reply| (true, reply)).or_else(handlers_error)
         })
     }
 
     fn notify(&self, request: &Bound<'_, PyAny>) -> PyResult<Future> {
         let request = Request::<false>(Value::from_python(request)?);
-        self.0.run(|client| async move { client.notify(request).await.map_err(failure) })
+        self.0.run(|(client, _)| async move { client.notify(request).await.map_err(failure) })
     }
 
     fn stream(&self, request: &Bound<'_, PyAny>, has_deadline: bool) -> PyResult<Future> {
         let request = Request(Value::from_python(request)?);
         let network = self.0.network()?;
-        self.0.run(|client| async move {
+        self.0.run(|(client, reply_headers)| async move {
             let ends = match has_deadline {
                 true => client.stream(request).await,
                 false => client.stream_without_deadline(request).await,
             };
             let (sender, receiver) = ends.map_err(failure)?;
             let sender = Closable::new("stream's input", Some(sender));
-            Ok(Stream(Handle::new((sender, Closable::new("stream", receiver)), network)))
+            Ok(Stream(Handle::new((sender, Closable::new("stream", (receiver, reply_headers))), network)))
         })
     }
 }
 
 /// The sender is `None` once it has finished.
-type Ends = (Closable<Option<CallSender<Request>>>, Closable<CallReceiver<Request>>);
+type Ends = (Closable<Option<CallSender<Request>>>, Closable<(CallReceiver<Request>, ReplyHeaders)>);
 
 #[pyclass(frozen)]
 pub struct Stream(Handle<Ends>);
@@ -106,8 +128,11 @@ impl Stream {
     /// Its result is `None` at the end.
     fn recv(&self) -> PyResult<Future> {
         self.0.run(|(_, receiver)| {
-            receiver.alone(|mut receiver| async move {
-                match receiver.recv().await {
+            receiver.alone(|mut receiving| async move {
+                let (receiver, reply_headers) = &mut *receiving;
+                let output = receiver.recv().await;
+                lock(reply_headers).clone_from(receiver.headers());
+                match output {
                     Ok(output) => Ok(output.map(|output| (true, output))),
                     Err(error) => handlers_error(error).map(Some),
                 }

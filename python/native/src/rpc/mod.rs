@@ -2,14 +2,16 @@
 
 mod call;
 mod client;
+mod replicas;
 mod server;
 mod value;
 
 pub use call::Call;
 pub use client::{RpcClient, Stream};
+pub use replicas::Replicas;
 use serde::{Deserialize, Serialize};
 pub use server::RpcServer;
-use tensorduct::rpc::{Method, StreamingMethod};
+use tensorduct::rpc::{Headers, Method, StreamingMethod};
 use value::Value;
 
 /// Any request. Clients and routers are given its name apart from it.
@@ -29,4 +31,11 @@ impl StreamingMethod for Request {
     type Input = Value;
     type Output = Value;
     type Error = Value;
+}
+
+/// Headers as Python takes and gives them.
+type Pairs = Vec<(String, String)>;
+
+fn pairs(headers: &Headers) -> Pairs {
+    headers.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }

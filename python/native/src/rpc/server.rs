@@ -7,7 +7,7 @@ use std::{
 
 use async_channel::{Receiver, Sender};
 use pyo3::{prelude::*, types::PyDict};
-use tensorduct::rpc::{self, Context, Handlers, Router, Server};
+use tensorduct::{Error, Health, rpc::{self, Context, Handlers, Router, Server}};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tower::{BoxError, ServiceExt, layer::layer_fn, service_fn};
@@ -29,6 +29,20 @@ use crate::{
 tokio::task_local! {
     /// The call's share of those that Python runs at once.
     static SLOT: Arc<OwnedSemaphorePermit>;
+}
+
+struct PythonHealth(Health);
+
+impl<'py> FromPyObject<'_, 'py> for PythonHealth {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let text = object.to_string();
+        let all = [Health::Ready, Health::NotReady, Health::Leaving];
+        let found = all.into_iter().find(|health| health.to_string() == text);
+        let wrong = || invalid(format!(r#"health is "ready", "not ready" or "leaving", not {text:?}"#));
+        Ok(Self(found.ok_or_else(wrong)?))
+    }
 }
 
 #[pyclass(frozen, weakref)]
@@ -62,6 +76,7 @@ impl RpcServer {
         let router = Settings { keywords, builder }
             .set("max_calls", Router::max_calls)?
             .set("max_bytes", Router::max_bytes)?
+            .set("health", |router, PythonHealth(health)| router.health(health))?
             .builder;
         let network = endpoint.0.network()?;
         endpoint.0.run(|endpoint| async move {
@@ -74,6 +89,15 @@ impl RpcServer {
                 server: Handle::new(Closable::new("server", server), network.clone()),
                 calls: Handle::new(calls, network.clone()),
                 stopped: Handle::new(stopped, network),
+            })
+        })
+    }
+
+    fn set_health(&self, health: PythonHealth) -> PyResult<Future> {
+        self.server.run(|server| {
+            server.alone(move |server| async move {
+                server.set_health(health.0);
+                Ok::<_, Error>(())
             })
         })
     }

@@ -15,17 +15,23 @@ use super::ledger::Ledger;
 use crate::{
     pipe::proto::{Demand, MemoryUsage, Terms},
     sync::lock,
+    telemetry::{
+        Portion,
+        catalog::{ENDPOINT_LIMIT, ENDPOINT_USED},
+    },
 };
 
 /// An endpoint's memory budget. Its lock is never held together with a session's.
 pub(in crate::pipe) struct Budget {
     usage: Arc<MemoryUsage>,
     state: Mutex<State>,
+    _limit: Portion,
 }
 
 struct State {
     ledger: Ledger,
     signals: FxHashMap<u64, Arc<Signal>>,
+    used: Portion,
 }
 
 /// Tells a connection's task that its terms have changed, without its taking the lock to ask.
@@ -47,8 +53,12 @@ impl Budget {
     /// One connection may hold at most `most` of `total`, or `most_on_long_path` to fill one.
     pub(in crate::pipe) fn new(total: u64, most: u64, most_on_long_path: u64) -> Self {
         let ledger = Ledger::new(total, most, most_on_long_path);
-        let state = State { ledger, signals: FxHashMap::default() };
-        Self { usage: Arc::new(MemoryUsage::new(total)), state: Mutex::new(state) }
+        let state = State { ledger, signals: FxHashMap::default(), used: ENDPOINT_USED.portion(0) };
+        Self {
+            usage: Arc::new(MemoryUsage::new(total)),
+            state: Mutex::new(state),
+            _limit: ENDPOINT_LIMIT.portion(total),
+        }
     }
 
     /// Credit for a new connection, which stays fixed until [`Lease::make_adjustable`].
@@ -67,7 +77,9 @@ impl Budget {
         let mut state = lock(&self.state);
         state.ledger.set_outside_credit(self.usage.outside_credit());
         let result = change(&mut state);
-        self.usage.set_lent(state.ledger.lent());
+        let lent = state.ledger.lent();
+        self.usage.set_lent(lent);
+        state.used.set(lent + self.usage.outside_credit());
         let changed = state.ledger.take_changed();
         let signals: Vec<_> =
             changed.iter().filter_map(|id| state.signals.get(id).cloned()).collect();

@@ -6,18 +6,25 @@ use rustc_hash::FxHashMap;
 use tower::{BoxError, Layer, Service, ServiceExt, util::BoxCloneSyncService};
 
 use super::{
-    Context, Handlers, Inputs, Method, Outputs, Payload, Request, Response, SERVICE, Server,
-    StreamingMethod,
+    Context, Handlers, Inputs, Outputs, Request, Response, Server,
     admission::Admission,
-    body,
-    dispatch::Dispatcher,
-    envelope,
+    dispatch::{Dispatcher, MeteredRoute},
     layer::Route,
     replies::{RecentSize, Replies},
 };
-use crate::{Endpoint, Error, ErrorKind, Message, Result, ToAddress, budget::Budget};
+use crate::{
+    Endpoint, Error, ErrorKind, Health, Message, Result, ToAddress,
+    budget::Budget,
+    rpc::{
+        Method, Payload, SERVICE, StreamingMethod, body, envelope,
+        meter::{MethodMeter, Side, UNKNOWN_METHOD},
+    },
+    telemetry::catalog::{
+        RPC_REPLIES_LIMIT, RPC_REPLIES_USED, RPC_REQUESTS_LIMIT, RPC_REQUESTS_USED,
+    },
+};
 
-/// The methods of a server, their shared state, and its limits. The [module](super) has an example.
+/// The methods of a server, their shared state, and its limits. The [module](crate::rpc) has an example.
 #[must_use]
 pub struct Router<S> {
     state: Arc<S>,
@@ -25,6 +32,7 @@ pub struct Router<S> {
     handlers: Handlers,
     max_calls: u64,
     max_bytes: u64,
+    health: Health,
     /// The budgets for requests and for replies, if calls are to wait for both.
     queues: Option<[Arc<Budget>; 2]>,
 }
@@ -42,12 +50,13 @@ impl<S: Send + Sync + 'static> Router<S> {
             handlers: Handlers(None),
             max_calls: 4096,
             max_bytes: 4 << 30,
+            health: Health::Ready,
             queues: None,
         }
     }
 
-    /// Handles the method `M`, both for [`call`](super::Client::call) and for
-    /// [`notify`](super::Client::notify).
+    /// Handles the method `M`, both for [`call`](crate::rpc::Client::call) and for
+    /// [`notify`](crate::rpc::Client::notify).
     ///
     /// Each call is a task of its own. It is dropped at its deadline, or when its caller drops
     /// the call or dies.
@@ -108,12 +117,7 @@ impl<S: Send + Sync + 'static> Router<S> {
     {
         let run = move |context, method, request: &mut Request| {
             let (half, bytes) = request.inputs.take().expect("a streaming call has inputs");
-            handler(
-                context,
-                method,
-                Inputs::new(half, bytes),
-                Outputs::new(request.line.send.clone()),
-            )
+            handler(context, method, Inputs::new(half, bytes), Outputs::new(request.line.clone()))
         };
         self.route(name, true, run, |()| Ok(envelope::done()))
     }
@@ -157,6 +161,13 @@ impl<S: Send + Sync + 'static> Router<S> {
         self
     }
 
+    /// Sets the health that the server starts with, for one that listens before it is ready. See
+    /// [`Server::set_health`].
+    pub fn health(mut self, health: Health) -> Self {
+        self.health = health;
+        self
+    }
+
     /// Has large requests wait for `requests`. Handlers must reserve their replies from `replies`,
     /// and make no nested calls.
     #[cfg(feature = "kv")]
@@ -189,27 +200,36 @@ impl<S: Send + Sync + 'static> Router<S> {
         let mut routes = FxHashMap::default();
         for route in self.routes {
             envelope::check_name(route.name)?;
-            if let Some(twin) = routes.insert(route.name, Arc::new(route)) {
-                let text = format!("two methods are named {:?}", twin.name);
+            let meter = MethodMeter::new(Side::Server, service, route.name);
+            let name = route.name;
+            if routes.insert(name, MeteredRoute { route: Arc::new(route), meter }).is_some() {
+                let text = format!("two methods are named {name:?}");
                 return Err(Error::new(ErrorKind::AlreadyExists, text));
             }
         }
         let (request_queue, replies) = match self.queues {
             Some([requests, replies]) => (Some(requests), replies),
-            None => (None, Budget::new(self.max_bytes)),
+            None => {
+                (None, Budget::reported(self.max_bytes, [&RPC_REPLIES_LIMIT, &RPC_REPLIES_USED]))
+            }
         };
         let dispatcher = Dispatcher {
             routes,
+            unknown_method: MethodMeter::new(Side::Server, service, UNKNOWN_METHOD),
             handlers: self.handlers,
             admission: Admission {
                 calls: Budget::new(self.max_calls),
-                requests: Budget::new(self.max_bytes),
+                requests: Budget::reported(
+                    self.max_bytes,
+                    [&RPC_REQUESTS_LIMIT, &RPC_REQUESTS_USED],
+                ),
                 replies: Replies::new(replies),
                 request_queue,
             },
             patience: endpoint.config().liveness_timeout,
         };
-        Ok(Server::start(endpoint.listen_service(address, service).await?, dispatcher, endpoint))
+        let listener = endpoint.listen_as(address, service, self.health).await?;
+        Ok(Server::start(listener, dispatcher, endpoint))
     }
 
     fn route<M: Payload, T: 'static, E: Payload, F>(
@@ -231,15 +251,16 @@ impl<S: Send + Sync + 'static> Router<S> {
                     state,
                     peer: request.peer.clone(),
                     deadline: request.deadline,
+                    headers: std::mem::take(&mut request.headers),
+                    call: request.line.state.clone(),
                     reply_room: request.reply_room.clone(),
                 };
                 request.line.start().await?;
-                Ok(match handler(context, method, &mut request).await {
-                    Ok(reply) => Response { message: encode(reply)?, ok: true },
-                    Err(error) => {
-                        Response { message: envelope::application_error(&error)?, ok: false }
-                    }
-                })
+                let (message, ok) = match handler(context, method, &mut request).await {
+                    Ok(reply) => (encode(reply)?, true),
+                    Err(error) => (envelope::application_error(&error)?, false),
+                };
+                Ok(Response { message, ok, headers: request.line.state.reply_headers() })
             })
         };
         self.routes.push(Route {

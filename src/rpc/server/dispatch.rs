@@ -11,21 +11,38 @@ use tracing::{Instrument, Span, field::Empty};
 use super::{
     Handlers, Request, Response,
     admission::{Admission, admit},
-    envelope::{self, Call, Shape},
-    layer::{Line, Route},
+    layer::Route,
+    line::Line,
     replies::{ReplyRoom, SMALL_BYTES},
 };
 use crate::{
-    Error, ErrorKind, Pipe, RecvHalf, Result, budget::Share, pipe::Watch, sync::bounded,
-    text::list, wire::Reason,
+    Error, ErrorKind, Pipe, RecvHalf, Result,
+    budget::Share,
+    pipe::Watch,
+    rpc::{
+        Headers,
+        envelope::{self, Call, Shape},
+        error::from_layer,
+        meter::{CallMeter, MethodMeter, Outcome},
+    },
+    sync::bounded,
+    text::list,
+    wire::Reason,
 };
 
 pub(super) struct Dispatcher {
-    pub(super) routes: FxHashMap<&'static str, Arc<Route>>,
+    pub(super) routes: FxHashMap<&'static str, MeteredRoute>,
+    /// Counts every call that no route has, whatever name its caller gave.
+    pub(super) unknown_method: Arc<MethodMeter>,
     pub(super) handlers: Handlers,
     pub(super) admission: Admission,
     /// How long a new pipe may stay silent.
     pub(super) patience: Duration,
+}
+
+pub(super) struct MeteredRoute {
+    pub(super) route: Arc<Route>,
+    pub(super) meter: Arc<MethodMeter>,
 }
 
 /// A call that was admitted on its descriptor alone.
@@ -33,6 +50,7 @@ struct Ticket {
     route: Arc<Route>,
     shape: Shape,
     deadline: Option<Instant>,
+    headers: Headers,
     body: usize,
     /// The memory that its request takes.
     size: u64,
@@ -67,14 +85,17 @@ impl Dispatcher {
         let watch = pipe.watch();
         let (send, mut recv) = pipe.split();
         let span = tracing::info_span!("rpc.serve", method = Empty, peer = %send.peer());
-        let (ticket, shares) = match self.admit(&mut recv, &span).await {
+        let mut method = &self.unknown_method;
+        let (ticket, shares) = match self.admit(&mut recv, &span, &mut method).await {
             Ok(admitted) => admitted,
             Err(error) => {
                 tracing::debug!(parent: &span, error = error.message(), "refused a call");
+                method.count(outcome_of(&error, &watch));
                 // The request was not taken, which tells the caller that it did not run.
                 return send.abort_with(Reason::from(&error));
             }
         };
+        let mut meter = Some(method.start(Instant::now()));
         let line = Line::new(send, ticket.shape == Shape::OneWay);
         let mut cut = Cut {
             watch: &watch,
@@ -84,7 +105,7 @@ impl Dispatcher {
         let work = async {
             tokio::select! {
                 biased;
-                () = self.answer(&ticket, shares, recv, &line, &watch) => true,
+                () = self.answer(&ticket, shares, recv, &line, &watch, &mut meter) => true,
                 () = watch.abandoned(), if ticket.shape != Shape::OneWay => false,
             }
         };
@@ -93,14 +114,24 @@ impl Dispatcher {
             Some(deadline) => timeout_at(deadline, work).await,
             None => Ok(work.await),
         };
-        match answered {
-            Ok(true) => cut.why = None,
-            Ok(false) => {}
-            Err(_) => cut.why = Some((ErrorKind::TimedOut, "the deadline passed")),
-        }
+        let outcome = match answered {
+            Ok(true) => return cut.why = None,
+            Ok(false) => outcome_of_leaving(&watch),
+            Err(_) => {
+                cut.why = Some((ErrorKind::TimedOut, "the deadline passed"));
+                Outcome::Failed(ErrorKind::TimedOut)
+            }
+        };
+        end(&mut meter, outcome);
     }
 
-    async fn admit(&self, recv: &mut RecvHalf, span: &Span) -> Result<(Ticket, [Share; 2])> {
+    /// Sets `meter` to the method's, once that is known.
+    async fn admit<'a>(
+        &'a self,
+        recv: &mut RecvHalf,
+        span: &Span,
+        meter: &mut &'a Arc<MethodMeter>,
+    ) -> Result<(Ticket, [Share; 2])> {
         let head = poll_fn(|cx| {
             recv.poll_head(cx, |head| {
                 (head.descriptor().metadata().clone(), head.descriptor().memory())
@@ -112,13 +143,15 @@ impl Dispatcher {
         let (metadata, size) = head.ok_or_else(|| Error::protocol("the pipe holds no call"))?;
         let call = Call::decode(&metadata)?;
         span.record("method", &*crate::error::printable(call.method));
-        let Some(route) = self.routes.get(call.method) else {
+        let Some(MeteredRoute { route, meter: found }) = self.routes.get(call.method) else {
             let mut known: Vec<_> = self.routes.keys().collect();
             known.sort_unstable();
             let text =
                 format!("the server has no method {:?}; it has {}", call.method, list(known));
             return Err(Error::new(ErrorKind::NotFound, text));
         };
+        *meter = found;
+        let (headers, body) = call.headers(&metadata)?;
         if route.streaming != (call.shape == Shape::Streaming) {
             let is = if route.streaming { "is" } else { "is not" };
             return Err(Error::invalid(format!("at the server this {is} a streaming method")));
@@ -130,7 +163,8 @@ impl Dispatcher {
             route: route.clone(),
             shape: call.shape,
             deadline: call.remaining.map(|remaining| Instant::now() + bounded(remaining)),
-            body: call.len(),
+            headers,
+            body,
             size,
             reply_room: Arc::new(self.admission.replies.new_room()),
         };
@@ -145,6 +179,7 @@ impl Dispatcher {
         mut recv: RecvHalf,
         line: &Line,
         watch: &Watch,
+        meter: &mut Option<CallMeter>,
     ) {
         let run = async {
             let _turn = match &self.admission.request_queue {
@@ -157,6 +192,7 @@ impl Dispatcher {
                 route: ticket.route.clone(),
                 peer: recv.peer().clone(),
                 deadline: ticket.deadline.map(Instant::into_std),
+                headers: ticket.headers.clone(),
                 message,
                 body: ticket.body,
                 inputs: ticket.route.streaming.then(|| (recv, self.admission.requests.clone())),
@@ -181,29 +217,39 @@ impl Dispatcher {
         if let Err(error) = &result {
             tracing::debug!(%error, started, "the call failed");
         }
+        let outcome = match &result {
+            Ok(reply) if reply.is_ok() => Outcome::Ok,
+            Ok(_) => Outcome::Error,
+            Err(error) if ticket.shape == Shape::OneWay => Outcome::Failed(error.kind()),
+            Err(error) => outcome_of(error, watch),
+        };
         if started && ticket.shape == Shape::OneWay {
-            if !result.as_ref().is_ok_and(Response::is_ok) {
+            if outcome != Outcome::Ok {
                 tracing::warn!("a one-way call failed");
             }
-            return;
+            return end(meter, outcome);
         }
 
-        if let Ok(reply) = &result
-            && reply.is_ok()
-        {
-            ticket.route.reply_size.note(reply.message.descriptor().byte_len());
+        let (reply, headers) = match result {
+            Ok(reply) => (reply.message, reply.headers),
+            Err(error) => (envelope::failure(&error, started), line.state.reply_headers()),
+        };
+        if outcome == Outcome::Ok {
+            ticket.route.reply_size.note(reply.descriptor().byte_len());
         }
-        let reply =
-            result.map_or_else(|error| envelope::failure(&error, started), |reply| reply.message);
         let (reply, unsent) = self.admission.replies.count(reply);
         ticket.reply_room.close();
         // Before the caller can know that the call is over, and make its next.
         drop(shares);
-        if let Err(error) = line.end(reply).await {
+        if let Err(error) = line.end(reply, headers).await {
+            end(meter, outcome_of(&error, watch));
             // A reply can be over the caller's limits. Any other error ends this one too.
             let failure = envelope::failure(&error.context("cannot send the reply"), started);
-            let _ = line.end(failure).await;
-        } else if let Some(unsent) = unsent {
+            let _ = line.end(failure, Headers::new()).await;
+            return;
+        }
+        end(meter, outcome);
+        if let Some(unsent) = unsent {
             self.admission.replies.see_off(unsent, watch).await;
         }
     }
@@ -214,10 +260,26 @@ impl Dispatcher {
         }
         let layered: futures::future::BoxFuture<'_, _> =
             Box::pin(self.handlers.clone().oneshot(request));
-        layered.await.map_err(|error| match error.downcast::<Error>() {
-            Ok(ours) => *ours,
-            Err(other) => Error::new(ErrorKind::Refused, &other).with_source(other),
-        })
+        layered.await.map_err(from_layer)
+    }
+}
+
+fn end(meter: &mut Option<CallMeter>, outcome: Outcome) {
+    if let Some(meter) = meter.take() {
+        meter.end(outcome);
+    }
+}
+
+/// A call whose caller has left counts as the caller counts it, whatever else went wrong.
+fn outcome_of(error: &Error, watch: &Watch) -> Outcome {
+    if watch.is_abandoned() { outcome_of_leaving(watch) } else { Outcome::Failed(error.kind()) }
+}
+
+/// A caller's deadline passes a little before the server's does, and it says that this is why it left.
+fn outcome_of_leaving(watch: &Watch) -> Outcome {
+    match watch.peers_refusal() {
+        Some(ErrorKind::TimedOut) => Outcome::Failed(ErrorKind::TimedOut),
+        _ => Outcome::Cancelled,
     }
 }
 

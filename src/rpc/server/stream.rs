@@ -10,16 +10,16 @@ use std::{
 };
 
 use futures::Stream;
-use tokio::sync::Mutex;
 
-use super::{Payload, admission::admit, envelope};
+use super::{admission::admit, line::Line};
 use crate::{
-    Error, RecvHalf, Result, SendHalf,
+    Error, RecvHalf, Result,
     budget::{Budget, Share},
+    rpc::{CallError, Payload, envelope},
 };
 
 /// What the caller of a streaming method sends, also as a [`Stream`] that ends after an error.
-/// [`StreamingMethod`](super::StreamingMethod) has an example.
+/// [`StreamingMethod`](crate::rpc::StreamingMethod) has an example.
 pub struct Inputs<T> {
     half: RecvHalf,
     bytes: Arc<Budget>,
@@ -32,7 +32,7 @@ pub struct Inputs<T> {
 
 /// Sends a streaming method's outputs. The stream ends when the handler returns.
 pub struct Outputs<T> {
-    half: Arc<Mutex<SendHalf>>,
+    line: Line,
     item: PhantomData<fn(T)>,
 }
 
@@ -76,7 +76,7 @@ impl<T: Payload> Inputs<T> {
         let Some(message) = message? else { return Poll::Ready(Ok(None)) };
         Poll::Ready(match envelope::open::<T, ()>(message) {
             Ok(Some(input)) => Ok(Some(input)),
-            Err(super::CallError::Unknown(error)) => Err(error),
+            Err(CallError::Unknown(error)) => Err(error),
             _ => Err(Error::protocol("the caller sent something other than an input")),
         })
     }
@@ -97,8 +97,8 @@ impl<T: Payload> Stream for Inputs<T> {
 }
 
 impl<T: Payload> Outputs<T> {
-    pub(super) fn new(half: Arc<Mutex<SendHalf>>) -> Self {
-        Self { half, item: PhantomData }
+    pub(super) fn new(line: Line) -> Self {
+        Self { line, item: PhantomData }
     }
 
     /// Queues `output`, waiting while the caller is too far behind.
@@ -109,7 +109,7 @@ impl<T: Payload> Outputs<T> {
     pub async fn send(&self, output: T) -> Result<()> {
         let message = envelope::value(&output)?;
         drop(output);
-        self.half.lock().await.send(message).await
+        self.line.send(message).await
     }
 }
 

@@ -2,23 +2,19 @@
 
 use std::{
     fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicU8, Ordering::SeqCst},
-    },
+    sync::Arc,
     task::{Context, Poll},
     time::Instant,
 };
 
 use futures::future::BoxFuture;
-use tokio::sync::Mutex;
 use tower::{BoxError, Service, util::BoxCloneSyncService};
 
 use super::{
-    envelope,
+    line::Line,
     replies::{RecentSize, ReplyRoom},
 };
-use crate::{Error, ErrorKind, Message, Peer, RecvHalf, Result, SendHalf, budget::Budget};
+use crate::{Message, Peer, RecvHalf, Result, budget::Budget, rpc::Headers};
 
 /// A call on its way through a server's layers.
 #[derive(Debug)]
@@ -26,6 +22,7 @@ pub struct Request {
     pub(super) route: Arc<Route>,
     pub(super) peer: Peer,
     pub(super) deadline: Option<Instant>,
+    pub(super) headers: Headers,
     pub(super) message: Message,
     /// Where the body starts in the message's metadata.
     pub(super) body: usize,
@@ -40,6 +37,7 @@ pub struct Request {
 pub struct Response {
     pub(super) message: Message,
     pub(super) ok: bool,
+    pub(super) headers: Headers,
 }
 
 /// The service that a layer wraps: a router's handlers, inside any layers added before.
@@ -53,18 +51,6 @@ pub(super) struct Route {
     pub(super) reply_size: RecentSize,
     pub(super) run: Box<dyn Fn(Request) -> BoxFuture<'static, Result<Response>> + Send + Sync>,
 }
-
-/// The way back to a caller, and whether its handler has started.
-#[derive(Debug, Clone)]
-pub(super) struct Line {
-    pub(super) send: Arc<Mutex<SendHalf>>,
-    stage: Arc<AtomicU8>,
-    pub(super) one_way: bool,
-}
-
-const WAITING: u8 = 0;
-const STARTED: u8 = 1;
-const GIVEN_UP: u8 = 2;
 
 impl Request {
     /// The method's name.
@@ -82,6 +68,22 @@ impl Request {
         self.deadline
     }
 
+    /// The caller's headers, as the layers outside this one have left them.
+    pub fn headers(&self) -> &Headers {
+        &self.headers
+    }
+
+    /// The same, to change what the inner layers and the handler see.
+    pub fn headers_mut(&mut self) -> &mut Headers {
+        &mut self.headers
+    }
+
+    /// As [`Context::set_reply_header`](super::Context::set_reply_header). The caller gets it even
+    /// if a layer then fails the call.
+    pub fn set_reply_header(&self, name: &str, value: &str) -> Result<()> {
+        self.line.state.set_reply_header(name, value)
+    }
+
     /// The size of the request's tensors.
     pub fn byte_len(&self) -> u64 {
         self.message.descriptor().byte_len()
@@ -96,6 +98,16 @@ impl Response {
     /// False if the handler returned its own error.
     pub fn is_ok(&self) -> bool {
         self.ok
+    }
+
+    /// The headers that the handler and the inner layers have set.
+    pub fn headers(&self) -> &Headers {
+        &self.headers
+    }
+
+    /// The same, to change what the caller gets. A one-way caller has had its answer already.
+    pub fn headers_mut(&mut self) -> &mut Headers {
+        &mut self.headers
     }
 }
 
@@ -113,38 +125,6 @@ impl Service<Request> for Handlers {
             Some(layered) => layered.call(request),
             None => Box::pin(async { Ok(request.run().await?) }),
         }
-    }
-}
-
-impl Line {
-    pub(super) fn new(send: SendHalf, one_way: bool) -> Self {
-        Self { send: Arc::new(Mutex::new(send)), stage: Arc::new(AtomicU8::new(WAITING)), one_way }
-    }
-
-    /// Called just before the handler. A layer that queues calls can get here after the caller
-    /// was told that the call did not run, and then it must not.
-    pub(super) async fn start(&self) -> Result<()> {
-        if self.stage.compare_exchange(WAITING, STARTED, SeqCst, SeqCst).is_err() {
-            return Err(Error::new(ErrorKind::Aborted, "the call has ended"));
-        }
-        if self.one_way {
-            // The caller may have gone, which does not cancel a one-way call.
-            let _ = self.end(envelope::done()).await;
-        }
-        Ok(())
-    }
-
-    /// Makes sure that the handler does not start from now on, and says whether it had.
-    pub(super) fn give_up(&self) -> bool {
-        self.stage.compare_exchange(WAITING, GIVEN_UP, SeqCst, SeqCst) == Err(STARTED)
-    }
-
-    /// Sends the call's last message.
-    pub(super) async fn end(&self, message: Message) -> Result<()> {
-        let mut send = self.send.lock().await;
-        send.send(message).await?;
-        send.finish();
-        Ok(())
     }
 }
 

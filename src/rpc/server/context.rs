@@ -2,14 +2,16 @@
 
 use std::{fmt, sync::Arc, time::Instant};
 
-use super::replies::ReplyRoom;
-use crate::Peer;
+use super::{line::CallState, replies::ReplyRoom};
+use crate::{Peer, Result, rpc::Headers};
 
 /// The router's shared state, and who called with what deadline.
 pub struct Context<S> {
     pub(super) state: Arc<S>,
     pub(super) peer: Peer,
     pub(super) deadline: Option<Instant>,
+    pub(super) headers: Headers,
+    pub(super) call: Arc<CallState>,
     pub(super) reply_room: Arc<ReplyRoom>,
 }
 
@@ -25,9 +27,21 @@ impl<S> Context<S> {
     }
 
     /// When the handler will be dropped. Only a streaming call can have no deadline.
-    /// [`Client::with_context`](super::Client::with_context) passes it on to nested calls.
+    /// [`Client::with_context`](crate::rpc::Client::with_context) passes it on to nested calls.
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
+    }
+
+    /// The caller's headers, as the router's layers have left them. Nested calls do not get them
+    /// unless the handler passes them on.
+    pub fn headers(&self) -> &Headers {
+        &self.headers
+    }
+
+    /// Sets a header of the reply, or of the handler's error. In a stream, it goes with the next
+    /// output or with the end.
+    pub fn set_reply_header(&self, name: &str, value: &str) -> Result<()> {
+        self.call.set_reply_header(name, value)
     }
 
     /// Waits until the server has room for a reply of `bytes`, and holds that room until the reply

@@ -2,11 +2,22 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::{sync::oneshot, task::JoinSet, time::sleep};
+use tokio::{
+    sync::oneshot,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::dispatch::Dispatcher;
-use crate::{Endpoint, Error, ErrorKind, Listener, Result, pipe::ServiceTasks};
+use crate::{
+    Endpoint, Error, ErrorKind, Health, Listener, Result,
+    pipe::{HealthBoard, ServiceTasks},
+};
+
+/// How long a shutdown waits for clients of replicas to say that they have moved. One that is frozen
+/// never does.
+const MOVING_TIME: Duration = Duration::from_secs(1);
 
 /// Serves a [`Router`](super::Router)'s methods until it, or its endpoint, is shut down. Dropping
 /// it cancels every call at once.
@@ -15,6 +26,7 @@ use crate::{Endpoint, Error, ErrorKind, Listener, Result, pipe::ServiceTasks};
 pub struct Server {
     addr: SocketAddr,
     grace: Duration,
+    health: Arc<HealthBoard>,
     stop: oneshot::Sender<Duration>,
     /// Ends with the number of calls that had to be cancelled.
     task: AbortOnDropHandle<usize>,
@@ -25,10 +37,11 @@ impl Server {
         let (stop, stopped) = oneshot::channel();
         let addr = listener.local_addr();
         let grace = endpoint.config().shutdown_grace;
+        let health = listener.health_board();
         let tasks = endpoint.service_tasks();
         let serve = serve(listener, Arc::new(dispatcher), stopped, tasks.clone());
         let task = tasks.handler_runtime().spawn(tasks.track(serve));
-        Self { addr, grace, stop, task: AbortOnDropHandle::new(task) }
+        Self { addr, grace, health, stop, task: AbortOnDropHandle::new(task) }
     }
 
     /// The address that clients call.
@@ -36,7 +49,18 @@ impl Server {
         self.addr
     }
 
-    /// Turns new calls away, and waits for those in flight. After
+    /// Tells every client of [`Replicas`](crate::rpc::Replicas) at once, and each later
+    /// [ping](Endpoint::ping). The server goes on taking any call that comes.
+    pub fn set_health(&self, health: Health) {
+        self.health.set(health);
+    }
+
+    /// What the server says of itself now.
+    pub fn health(&self) -> Health {
+        self.health.get()
+    }
+
+    /// Turns new calls away, tells clients of replicas to move, and waits for the calls in flight. After
     /// [`Config::shutdown_grace`](crate::Config::shutdown_grace) it cancels the rest, and
     /// the error says how many. Then [`Endpoint::shutdown`](crate::Endpoint::shutdown) sees the
     /// last replies out.
@@ -86,8 +110,15 @@ async fn serve(
         }
         while calls.try_join_next().is_some() {}
     };
+    let health = listener.health_board();
     drop(listener);
 
+    let drained = async {
+        // Until a client has moved, a call of its own may be on the way. If the connection closed
+        // before that call was turned away, the client could not know that it did not run.
+        let _ = timeout(MOVING_TIME, health.unwatched()).await;
+        while calls.join_next().await.is_some() {}
+    };
     let own_grace_over = async {
         match grace {
             Some(grace) => sleep(grace).await,
@@ -96,7 +127,7 @@ async fn serve(
     };
     tokio::select! {
         biased;
-        () = async { while calls.join_next().await.is_some() {} } => {}
+        () = drained => {}
         () = own_grace_over => {}
         () = tasks.grace_over() => {}
     }

@@ -1,0 +1,131 @@
+//! Credentials that change while connections are open.
+
+use tensorduct::{Address, ClusterKey, Config, Credentials, Endpoint, ErrorKind, Listener, Pipe};
+use tokio::time::sleep;
+
+use crate::{
+    Pair,
+    authority::Authority,
+    common::{Cluster, fails, ms},
+    expect, numbered,
+};
+
+fn keys(presented: &ClusterKey, trusted: &ClusterKey) -> Credentials {
+    Credentials::from_key(presented.clone()).trust(trusted.clone()).unwrap()
+}
+
+fn new_key() -> ClusterKey {
+    ClusterKey::generate().unwrap()
+}
+
+/// A server and a client that start with `credentials`.
+async fn pair(credentials: Credentials, server: Config, client: Config) -> (Cluster, Pair) {
+    let mut cluster = Cluster::simulated(1, 0.0);
+    cluster.credentials = credentials;
+    let pair = Pair::with(&cluster, server, client).await;
+    (cluster, pair)
+}
+
+async fn assert_carries((near, far): &mut (Pipe, Pipe)) {
+    let message = numbered(1, 300_000);
+    near.send(message.clone()).await.unwrap();
+    expect(far, &message).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rotation_of_the_key_ends_no_pipe_and_moves_new_ones_to_the_new_key() {
+    let (old, new) = (new_key(), new_key());
+    let (cluster, mut pair) = pair(keys(&old, &old), Config::default(), Config::default()).await;
+    let mut first = pair.pipe().await;
+    for step in [keys(&old, &new), keys(&new, &old), keys(&new, &new)] {
+        for end in [pair.client.clone(), pair.server.clone()] {
+            end.set_credentials(step.clone()).unwrap();
+            assert_carries(&mut pair.pipe().await).await;
+            sleep(ms(20_000)).await;
+            assert_carries(&mut first).await;
+        }
+    }
+    let (near, far) = pair.pipe().await;
+    for end in [near, far] {
+        assert_eq!(end.peer().identity().key_fingerprint(), Some(new.fingerprint()));
+    }
+    drop(first);
+    sleep(ms(11_000)).await;
+    assert_eq!(cluster.network().sockets().len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_whose_new_key_is_not_trusted_yet_keeps_its_connection_until_it_is() {
+    let (old, new) = (new_key(), new_key());
+    let (_, mut pair) = pair(keys(&old, &old), Config::default(), Config::default()).await;
+    let _first = pair.pipe().await;
+    pair.client.set_credentials(keys(&new, &old)).unwrap();
+    for key in [&old, &new] {
+        sleep(ms(5000)).await;
+        let (_near, far) = pair.pipe().await;
+        assert_eq!(far.peer().identity().key_fingerprint(), Some(key.fingerprint()));
+        pair.server.set_credentials(keys(&old, &new)).unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peer_whose_key_is_withdrawn_gets_no_new_pipe_or_is_disconnected_at_once() {
+    for disconnects in [false, true] {
+        let (old, new) = (new_key(), new_key());
+        let config = Config::default().disconnect_untrusted(disconnects);
+        let (_, mut pair) = pair(keys(&old, &new), config, Config::default()).await;
+        let mut first = pair.pipe().await;
+        pair.server.set_credentials(keys(&new, &new)).unwrap();
+        sleep(ms(100)).await;
+        if disconnects {
+            fails(first.1.recv().await, ErrorKind::Authentication, &["no longer trust"]);
+            fails(first.0.recv().await, ErrorKind::Aborted, &[old.fingerprint()]);
+        } else {
+            let refused = pair.client.ping(pair.listener.local_addr()).await;
+            fails(refused, ErrorKind::Refused, &["no longer trusts"]);
+            assert_carries(&mut first).await;
+            drop(first);
+            sleep(ms(6000)).await;
+        }
+        let again = pair.client.ping(pair.listener.local_addr()).await;
+        fails(again, ErrorKind::Authentication, &["different cluster key"]);
+    }
+}
+
+async fn open(client: &Endpoint, listener: &mut Listener) -> (Pipe, Pipe) {
+    let address = Address::from(listener.local_addr()).expect_name("server.test").unwrap();
+    (client.connect(address).await.unwrap(), listener.accept().await.unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_the_peers_that_are_revoked_or_named_are_disconnected() {
+    let ca = Authority::new("ours");
+    let server = ca.node("server.test", 1);
+    let (cluster, mut pair) = pair(server.clone(), Config::default(), Config::default()).await;
+    let mut pipes = Vec::new();
+    for host in [2, 3, 4] {
+        let client = cluster.endpoint(host);
+        client.set_credentials(ca.node(&format!("client-{host}.test"), host.into())).unwrap();
+        pipes.push(open(&client, &mut pair.listener).await);
+    }
+    pair.server.set_credentials(server.with_crl(ca.revoke(1, &[2]).der()).unwrap()).unwrap();
+    fails(pipes[0].1.recv().await, ErrorKind::Authentication, &["revocation", "client-2.test"]);
+
+    assert_eq!(pair.server.disconnect(|peer| peer.has_name("client-3.test")), 1);
+    fails(pipes[1].0.recv().await, ErrorKind::Refused, &["disconnected"]);
+    assert_carries(&mut pipes[2]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lane_joins_again_after_the_server_has_renewed_its_certificate() {
+    let ca = Authority::new("ours");
+    let lanes = Config::default().lanes(2);
+    let (cluster, mut pair) = pair(ca.node("server.test", 1), Config::default(), lanes).await;
+    let mut pipe = open(&pair.client, &mut pair.listener).await;
+    sleep(ms(1000)).await;
+    pair.server.set_credentials(ca.node("server.test", 2)).unwrap();
+    cluster.network().darken_port(*cluster.network().sockets().last().unwrap());
+    sleep(ms(30_000)).await;
+    assert_eq!(pipe.0.stats().lanes(), 2);
+    assert_carries(&mut pipe).await;
+}
