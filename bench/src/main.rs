@@ -15,6 +15,7 @@ mod network;
 mod peers;
 mod report;
 mod runner;
+mod services;
 mod soak;
 mod suites;
 mod worker;
@@ -71,6 +72,8 @@ enum Command {
     GroupMemory,
     /// An all-reduce among many simulated sites, and the error of int8
     GroupSimulated(groups::simulated::Options),
+    /// Replicas under kills, restarts and rotations; their counters, their cost, and a crowd of clients
+    Services(services::Options),
     /// Real processes under kills, freezes, restarts and partitions; fails on any fault
     Soak(soak::Options),
     /// Many connections to one server
@@ -85,6 +88,10 @@ enum Command {
     Schedules(faults::schedules::Options),
     #[command(hide = true)]
     FaultServer { key: PathBuf },
+    #[command(hide = true)]
+    Replica(services::replica::Options),
+    #[command(hide = true)]
+    SmallCalls(services::cost::Options),
     #[command(hide = true)]
     GroupMember,
     #[command(hide = true)]
@@ -140,6 +147,9 @@ fn run(command: Command) -> Result<()> {
         Command::GroupMember => groups::kill::be_member(),
         Command::GroupMemory => groups::memory::run(),
         Command::GroupSimulated(options) => groups::simulated::run(&options),
+        Command::Services(options) => services::run(&options),
+        Command::Replica(options) => services::replica::serve(&options),
+        Command::SmallCalls(options) => services::cost::call(&options),
         Command::Soak(options) => soak::run(&options),
         Command::Connections(options) => faults::connections::run(&options),
         Command::Flood(options) => faults::flood::run(&options),
