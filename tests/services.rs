@@ -121,14 +121,16 @@ async fn a_server_skips_a_mismatched_pair_and_then_takes_up_its_renewed_files() 
     until_served(&metrics, "credential_reloads_total{outcome=\"skipped\"} 1\n").await;
     ping(old_ca.node("client.test", 3)).await.unwrap();
 
-    write("ca.pem", &(old_ca.pem() + &new_ca.pem()));
+    // A revocation does not wait for the pair to be mended.
     write("ca.crl", &old_ca.revoke(2, &[9]).pem().unwrap());
-    write("node.key", &new.key);
-    until(async || ping(new_ca.node("client.test", 3)).await.is_ok()).await;
     until(async || {
         revoked.ping(&address).await.is_err_and(|error| error.kind() == ErrorKind::Authentication)
     })
     .await;
+
+    write("ca.pem", &(old_ca.pem() + &new_ca.pem()));
+    write("node.key", &new.key);
+    until(async || ping(new_ca.node("client.test", 3)).await.is_ok()).await;
 
     server.signal(Signal::TERM);
     let log = server.wait().await.stderr;

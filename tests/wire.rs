@@ -7,8 +7,8 @@ use tensorduct::{
     Limits, Message, Result, Tensor,
     bytes::Bytes,
     wire::{
-        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Invitation, Layout, Marker, Reason,
-        SlotRecord, StripeHeader,
+        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Invitation, Layout, Marker, Notice,
+        Reason, SlotRecord, StripeHeader,
     },
 };
 
@@ -174,6 +174,8 @@ fn the_credit_notice_is_pinned_and_refused_when_cut() {
         refused(CreditNotice::decode(&bytes[..cut]), Protocol, "early");
     }
     refused(CreditNotice::decode(&[&bytes[..], b"!"].concat()), Protocol, "stray");
+    assert_eq!(Notice::Renew.encode(), &b"\x03"[..]);
+    assert_eq!(Notice::decode(b"\x03").unwrap(), Notice::Renew);
 }
 
 #[test]

@@ -62,6 +62,18 @@ def check_pipes(server: Path, client: Path) -> None:
         run(client, f"bench --connect {address} --rounds 2 --bytes 5000000 --encoding int8")
 
 
+def check_rpc(server: Path, client: Path) -> None:
+    with serving(server, "echo") as address:
+        for size in [64, 5000000]:
+            run(client, f"bench --via rpc --connect {address} --rounds 20 --bytes {size}")
+
+
+def check_replicas(release: Path, today: Path) -> None:
+    """Today's client spreads its calls over replicas that tell it nothing of their health."""
+    with serving(release, "echo") as first, serving(release, "echo") as second:
+        run(today, f"bench --via rpc --connect {first} --connect {second} --rounds 200 --bytes 64")
+
+
 def check_transfer(server: Path, client: Path) -> None:
     data = random.Random(1).randbytes(30_000_000)
     entry = {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}
@@ -113,7 +125,9 @@ def check_release(commit: str, today: Path) -> None:
     os.environ["TENSORDUCT_KEY_FILE"] = "cluster.key"
     for server, client in [(release, today), (today, release)]:
         check_pipes(server, client)
+        check_rpc(server, client)
         check_transfer(server, client)
+    check_replicas(release, today)
     shutil.copytree(source / "tests/kv/golden", "snapshots/golden")
     copy_snapshot(release, release, 2, "golden", "released")
     copy_snapshot(today, today, 1, "released", "restored")

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use crate::{
     DType, Encoding, ErrorKind, Limits, Message, Tensor, TensorMut, TensorSpec,
     wire::{
-        Assembly, CreditNotice, Decoder, Encoder, Frame, Hello, Layout, Marker, Reason, SlotRecord,
+        Assembly, Decoder, Encoder, Frame, Hello, Layout, Marker, Notice, Reason, SlotRecord,
         StripeHeader,
     },
 };
@@ -19,7 +19,7 @@ pub(super) fn raw_bytes(data: &[u8]) {
     if let Ok(header) = StripeHeader::decode(data) {
         assert_eq!(header.encode(), data);
     }
-    if let Ok(notice) = CreditNotice::decode(data) {
+    if let Ok(notice) = Notice::decode(data) {
         assert_eq!(notice.encode(), data);
     }
     if let Ok(record) = SlotRecord::decode(data) {

@@ -194,10 +194,10 @@ impl Endpoint {
         self.0.sessions.setback(address)
     }
 
-    /// What has moved on the present connection to `address`.
+    /// What has moved on the connections to `address`. There are two while credentials change.
     #[cfg(feature = "kv")]
     pub(crate) fn traffic(&self, address: &Address) -> super::session::Traffic {
-        self.0.sessions.live(address).map(|session| session.traffic()).unwrap_or_default()
+        super::session::Traffic::of(&self.0.context.sessions_with(address))
     }
 
     /// A number that nobody else picks. On a simulated network it follows from the seed, the host,

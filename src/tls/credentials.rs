@@ -175,15 +175,10 @@ impl Credentials {
     /// Takes up any change that is whole and of use. It blocks.
     pub(crate) fn look_at_files(&self) {
         self.0.made.look(|old| {
-            let new = self.0.make()?;
-            let is_valid = |material: &Material| material.validity().is_none_or(|it| it.is_valid());
-            if let Some(dates) = new.validity().filter(|_| is_valid(old) && !is_valid(&new)) {
-                return Err(Error::invalid(format!(
-                    "the new certificate is valid only from {} to {}",
-                    dates.not_before, dates.not_after
-                )));
-            }
-            Ok(Some(new).filter(|new| !new.is_same_as(old)))
+            let made = self.0.make().and_then(|new| check_dates(old, new));
+            // A revocation must not wait until this node's own files are mended.
+            let new = made.clone().or_else(|_| self.0.add_to(old.clone())).ok();
+            (new.filter(|new| !new.is_same_as(old)), made.map(drop))
         });
     }
 
@@ -210,6 +205,10 @@ impl Recipe {
             Base::KeyFile(path) => Material::from_key_file(path)?,
             Base::PemFiles(paths) => Material::from_pem_files(paths.each_ref().map(|it| &**it))?,
         };
+        self.add_to(base)
+    }
+
+    fn add_to(&self, base: Material) -> Result<Material> {
         self.additions.iter().try_fold(base, |material, addition| match addition {
             Addition::Key(key) => material.trusting(key.clone()),
             Addition::Lists(lists) => material.revoking("the revocation list", lists.clone()),
@@ -218,6 +217,18 @@ impl Recipe {
                 material.revoking(&name, lists)
             }
         })
+    }
+}
+
+/// Refuses a `new` certificate that is not valid now, unless the `old` one is not either.
+fn check_dates(old: &Material, new: Material) -> Result<Material> {
+    let is_valid = |material: &Material| material.validity().is_none_or(|it| it.is_valid());
+    match new.validity().filter(|_| is_valid(old) && !is_valid(&new)) {
+        None => Ok(new),
+        Some(dates) => Err(Error::invalid(format!(
+            "the new certificate is valid only from {} to {}",
+            dates.not_before, dates.not_after
+        ))),
     }
 }
 

@@ -27,8 +27,8 @@ struct State<T> {
     /// What the last look found, and what the last one found that led to a good read.
     seen: Vec<Option<Stamp>>,
     read: Option<Vec<Option<Stamp>>>,
-    /// Why the files were last skipped, so that it is logged once.
-    complaint: Option<String>,
+    /// What the last look found that led to a bad read, so that each is logged once.
+    skipped: Option<Vec<Option<Stamp>>>,
 }
 
 /// What changes whenever a file's contents do, or a link to it is moved.
@@ -50,7 +50,7 @@ impl<T: Clone> Followed<T> {
         let seen = stamps(&paths);
         // The files may have changed since `value` was read, so the first look reads them again.
         let state =
-            State { newest: value, next_look: Instant::now(), seen, read: None, complaint: None };
+            State { newest: value, next_look: Instant::now(), seen, read: None, skipped: None };
         Self { paths, state: Mutex::new(state) }
     }
 
@@ -70,8 +70,8 @@ impl<T: Clone> Followed<T> {
     }
 
     /// Looks at the files, and if they have changed and settled, calls `read` with the value so far.
-    /// That returns `None` if they still say the same. It blocks.
-    pub(super) fn look(&self, read: impl FnOnce(&T) -> Result<Option<T>>) {
+    /// That returns the new value if they no longer say the same, and whether all could be used. It blocks.
+    pub(super) fn look(&self, read: impl FnOnce(&T) -> (Option<T>, Result<()>)) {
         let found = stamps(&self.paths);
         let before = {
             let mut state = lock(&self.state);
@@ -85,29 +85,20 @@ impl<T: Clone> Followed<T> {
         if found.iter().all(Option::is_none) {
             return;
         }
-        let result = read(&before);
+        let (changed, result) = read(&before);
         if stamps(&self.paths) != found {
             return;
         }
-        match result {
-            Ok(changed) => self.take(found, changed),
-            Err(error) => self.skip(error.to_string()),
+        if let Some(changed) = changed {
+            lock(&self.state).newest = changed;
+            CREDENTIAL_RELOADS.with(&[("outcome", "ok")]).add(1);
+            tracing::info!(target: LOG_TARGET, files = ?self.paths, "the credentials have changed");
         }
-    }
-
-    fn take(&self, found: Vec<Option<Stamp>>, changed: Option<T>) {
-        let mut state = lock(&self.state);
-        state.read = Some(found);
-        state.complaint = None;
-        let Some(changed) = changed else { return };
-        state.newest = changed;
-        drop(state);
-        CREDENTIAL_RELOADS.with(&[("outcome", "ok")]).add(1);
-        tracing::info!(target: LOG_TARGET, files = ?self.paths, "the credentials have changed");
-    }
-
-    fn skip(&self, error: String) {
-        if lock(&self.state).complaint.replace(error.clone()).as_ref() != Some(&error) {
+        let Err(error) = result else {
+            lock(&self.state).read = Some(found);
+            return;
+        };
+        if lock(&self.state).skipped.replace(found.clone()) != Some(found) {
             CREDENTIAL_RELOADS.with(&[("outcome", "skipped")]).add(1);
             tracing::warn!(target: LOG_TARGET, %error, "the changed credential files are skipped; the old ones stay in use");
         }
@@ -144,7 +135,10 @@ mod tests {
         fs::write(&path, "1").unwrap();
         let followed = Followed::new(vec![path.clone()], 1);
         let look = || {
-            followed.look(|_| fs::read_to_string(&path)?.parse().map(Some).map_err(Error::invalid));
+            followed.look(|_| {
+                let number = fs::read_to_string(&path).unwrap().parse().map_err(Error::invalid);
+                (number.clone().ok(), number.map(drop))
+            });
             followed.newest()
         };
         for (text, first_look, second_look) in [("22", 1, 22), ("bad", 22, 22), ("4444", 22, 4444)]

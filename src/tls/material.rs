@@ -14,7 +14,7 @@ use x509_parser::prelude::{FromDer, Validity, X509Certificate};
 use zeroize::Zeroizing;
 
 use super::{
-    ClusterKey, Identity,
+    ClusterKey, Identity, LOG_TARGET,
     cipher::provider,
     derive, explain, file, pem,
     revocation::RevocationList,
@@ -67,10 +67,15 @@ impl Material {
             },
             trust: Arc::new(Trust::authorities(ca.roots()?.into(), Vec::new())?),
         };
-        match RevocationList::all_in(&ca)? {
-            lists if lists.is_empty() => Ok(material),
-            lists => material.revoking(ca.name(), lists),
-        }
+        // The first release took any list in a CA file, and read none.
+        let with_lists = RevocationList::all_in(&ca).and_then(|lists| match lists.is_empty() {
+            true => Ok(material.clone()),
+            false => material.clone().revoking(ca.name(), lists),
+        });
+        Ok(with_lists.unwrap_or_else(|error| {
+            tracing::warn!(target: LOG_TARGET, %error, "the CA's revocation lists are ignored");
+            material
+        }))
     }
 
     pub(super) fn trusting(mut self, key: ClusterKey) -> Result<Self> {

@@ -10,6 +10,8 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct RevocationList {
     der: CertificateRevocationListDer<'static>,
+    /// The contents of its issuer's name, as a trust anchor has its own.
+    issuer: Vec<u8>,
     issued: i64,
     /// Its CRL number, in bytes from the most significant, after their count.
     number: (usize, Vec<u8>),
@@ -41,6 +43,10 @@ impl RevocationList {
         self.der.clone()
     }
 
+    pub(super) fn names_as_issuer(&self, subject: &[u8]) -> bool {
+        self.issuer == subject
+    }
+
     /// Greater for the newer of one CA's lists.
     pub(super) fn age_order(&self) -> (i64, (usize, Vec<u8>)) {
         (self.issued, self.number.clone())
@@ -49,7 +55,7 @@ impl RevocationList {
     fn new(name: &str, der: CertificateRevocationListDer<'static>) -> Result<Self> {
         let (_, list) = CertificateRevocationList::from_der(&der)
             .map_err(|_| Error::invalid(format!("{name} holds a damaged revocation list")))?;
-        webpki::BorrowedCertRevocationList::from_der(&der).map_err(|error| {
+        let usable = webpki::BorrowedCertRevocationList::from_der(&der).map_err(|error| {
             Error::invalid(format!(
                 "{name} holds a revocation list that cannot be used ({error}); it must be a whole \
                  list of version 2, which OpenSSL writes if its configuration names a crlnumber file"
@@ -57,6 +63,7 @@ impl RevocationList {
         })?;
         let number = list.crl_number().map(|number| number.to_bytes_be()).unwrap_or_default();
         let issued = list.last_update().timestamp();
-        Ok(Self { issued, number: (number.len(), number), der })
+        let issuer = webpki::CertRevocationList::from(usable).issuer().to_vec();
+        Ok(Self { issuer, issued, number: (number.len(), number), der })
     }
 }

@@ -35,9 +35,16 @@ pub(super) enum Trust {
     Authorities {
         roots: Arc<RootCertStore>,
         lists: Vec<RevocationList>,
-        servers: Arc<WebPkiServerVerifier>,
-        clients: Arc<dyn ClientCertVerifier>,
+        /// See [`first_verdict`].
+        verifiers: Vec<Verifiers>,
     },
+}
+
+/// webpki's checks, under some of the revocation lists.
+#[derive(Debug, Clone)]
+pub(super) struct Verifiers {
+    servers: Arc<WebPkiServerVerifier>,
+    clients: Arc<dyn ClientCertVerifier>,
 }
 
 /// What a client checks a server with.
@@ -75,23 +82,17 @@ impl Trust {
     ) -> crate::Result<Self> {
         // webpki reads only the first list of each issuer.
         lists.sort_by_key(|list| std::cmp::Reverse(list.age_order()));
-        let encoded = || lists.iter().map(RevocationList::der);
-        let unusable = |error: VerifierBuilderError| {
-            crate::Error::caused(crate::ErrorKind::InvalidInput, "unusable CA", error)
+        lists.dedup();
+        let has_namesakes = |list: &RevocationList| {
+            roots.roots.iter().filter(|root| list.names_as_issuer(&root.subject)).count() > 1
         };
-        // A CA that has no list has revoked nothing.
-        let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider())
-            .with_crls(encoded())
-            .allow_unknown_revocation_status();
-        let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider())
-            .with_crls(encoded())
-            .allow_unknown_revocation_status();
-        Ok(Self::Authorities {
-            servers: servers.build().map_err(unusable)?,
-            clients: clients.build().map_err(unusable)?,
-            roots,
-            lists,
-        })
+        let mut left: Vec<_> = lists.iter().collect();
+        let mut verifiers = vec![Verifiers::new(&roots, &left)?];
+        while let Some(place) = left.iter().position(|list| has_namesakes(list)) {
+            left.remove(place);
+            verifiers.push(Verifiers::new(&roots, &left)?);
+        }
+        Ok(Self::Authorities { roots, lists, verifiers })
     }
 
     pub(super) fn is_same_as(&self, other: &Self) -> bool {
@@ -107,6 +108,52 @@ impl Trust {
             _ => false,
         }
     }
+}
+
+impl Verifiers {
+    fn new(roots: &Arc<RootCertStore>, lists: &[&RevocationList]) -> crate::Result<Self> {
+        let encoded = || lists.iter().map(|list| list.der());
+        let unusable = |error: VerifierBuilderError| {
+            crate::Error::caused(crate::ErrorKind::InvalidInput, "unusable CA", error)
+        };
+        // A CA that has no list has revoked nothing.
+        let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider())
+            .with_crls(encoded())
+            .allow_unknown_revocation_status();
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider())
+            .with_crls(encoded())
+            .allow_unknown_revocation_status();
+        Ok(Self {
+            servers: servers.build().map_err(unusable)?,
+            clients: clients.build().map_err(unusable)?,
+        })
+    }
+}
+
+/// The verdict of the first of `verifiers` that has the right revocation list for a certificate.
+///
+/// webpki takes the first list that names the certificate's issuer, and fails if that CA has not signed
+/// it. A CA that replaces another often has the same name. Each verifier therefore lacks one more of
+/// such CAs' lists, from the newest on. With no such CAs there is only one.
+fn first_verdict<T>(
+    verifiers: &[Verifiers],
+    verify: impl Fn(&Verifiers) -> Result<T, Error>,
+) -> Result<T, Error> {
+    use CertificateError::{BadSignature, UnsupportedSignatureAlgorithmForPublicKeyContext};
+    let (last, earlier) = verifiers.split_last().expect("there is at least one");
+    for verifiers in earlier {
+        match verify(verifiers) {
+            // The certificate does not match the namesake either, and webpki may report that.
+            Err(
+                Error::InvalidCertRevocationList(_)
+                | Error::InvalidCertificate(
+                    BadSignature | UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
+                ),
+            ) => {}
+            verdict => return verdict,
+        }
+    }
+    verify(last)
 }
 
 /// The key among `keys` that `certificate` carries the public key of. Nothing else in it counts:
@@ -150,13 +197,15 @@ impl ServerCertVerifier for ServerCheck {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let (roots, servers) = match &*self.trust {
+        let (roots, verifiers) = match &*self.trust {
             Trust::Keys(keys) => {
                 return member(keys, leaf).map(|_| ServerCertVerified::assertion());
             }
-            Trust::Authorities { roots, servers, .. } => (roots, servers),
+            Trust::Authorities { roots, verifiers, .. } => (roots, verifiers),
         };
-        let verified = servers.verify_server_cert(leaf, intermediates, name, ocsp, now);
+        let verified = first_verdict(verifiers, |it| {
+            it.servers.verify_server_cert(leaf, intermediates, name, ocsp, now)
+        });
         let verified = verified.map_err(|error| refine(error, leaf));
         let is_only_the_name = verified.as_ref().err().is_none_or(is_wrong_name);
         let Some(uri) = self.uri.as_ref().filter(|_| is_only_the_name) else { return verified };
@@ -218,9 +267,10 @@ impl ClientCertVerifier for Trust {
     ) -> Result<ClientCertVerified, Error> {
         match self {
             Self::Keys(keys) => member(keys, leaf).map(|_| ClientCertVerified::assertion()),
-            Self::Authorities { clients, .. } => clients
-                .verify_client_cert(leaf, intermediates, now)
-                .map_err(|error| refine(error, leaf)),
+            Self::Authorities { verifiers, .. } => first_verdict(verifiers, |it| {
+                it.clients.verify_client_cert(leaf, intermediates, now)
+            })
+            .map_err(|error| refine(error, leaf)),
         }
     }
 

@@ -63,6 +63,9 @@ impl Hello {
     /// The speaker reads the headers of calls and replies.
     pub const HEADERS: u64 = 128;
 
+    /// The speaker connects again when a server asks, with a [`Notice::Renew`](super::Notice::Renew).
+    pub const RENEWAL: u64 = 256;
+
     /// A hello with no capabilities, no token and an unknown socket buffer.
     pub fn new(limits: Limits, budget: u64, pipes: u32) -> Self {
         Self {

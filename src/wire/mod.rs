@@ -48,7 +48,7 @@ pub use frame::{Frame, Reason};
 pub use greeting::{Hello, Marker};
 pub use layout::Layout;
 pub use limits::Limits;
-pub use notice::CreditNotice;
+pub use notice::{CreditNotice, Notice};
 pub use same_host::{Invitation, SlotRecord};
 pub use stripe::StripeHeader;
 

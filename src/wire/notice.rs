@@ -1,11 +1,20 @@
-//! How two ends adjust a connection's credit while it runs.
+//! What one end tells the other about their connection while it runs.
 
 use bytes::{BufMut, Bytes};
 
 use super::Cursor;
 use crate::{Error, Result};
 
-/// One end's whole position on the credit of both directions, sent on a one-way stream of its own.
+/// The whole contents of a one-way stream that is not a stripe.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Notice {
+    /// The credit has changed.
+    Credit(CreditNotice),
+    /// The server presents other credentials now, so the client should make a new connection.
+    Renew,
+}
+
+/// One end's whole position on the credit of both directions.
 ///
 /// Each notice repeats everything, so only the newest counts. The credit in a direction is the
 /// receiver's hello's `budget`, plus its `granted`, minus the sender's `returned`.
@@ -21,6 +30,34 @@ pub struct CreditNotice {
     pub returned: u64,
     /// As a sender: how much credit the speaker could use.
     pub wanted: u64,
+}
+
+impl Notice {
+    /// The length of the longest.
+    pub const MAX_BYTES: usize = CreditNotice::BYTES;
+
+    const RENEW: u8 = 3;
+
+    /// Whether a stream that starts with `byte` holds a notice.
+    pub fn starts_with(byte: u8) -> bool {
+        matches!(byte, CreditNotice::KIND | Self::RENEW)
+    }
+
+    /// The whole contents of the notice's stream.
+    pub fn encode(&self) -> Bytes {
+        match self {
+            Self::Credit(notice) => notice.encode(),
+            Self::Renew => Bytes::from_static(&[Self::RENEW]),
+        }
+    }
+
+    /// Reads exactly one notice.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        match bytes {
+            [Self::RENEW] => Ok(Self::Renew),
+            _ => CreditNotice::decode(bytes).map(Self::Credit),
+        }
+    }
 }
 
 impl CreditNotice {

@@ -15,6 +15,7 @@ mod fixed;
 mod joining;
 mod links;
 mod messages;
+mod metrics;
 mod mistakes;
 mod newcomers;
 mod operations;

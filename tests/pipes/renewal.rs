@@ -129,3 +129,80 @@ async fn a_lane_joins_again_after_the_server_has_renewed_its_certificate() {
     assert_eq!(pipe.0.stats().lanes(), 2);
     assert_carries(&mut pipe).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_client_leaves_a_renewed_certificate_behind_before_that_is_revoked() {
+    let ca = Authority::new("ours");
+    let client = ca.node("client.test", 9);
+    let (_, mut pair) = pair(client.clone(), Config::default(), Config::default()).await;
+    pair.server.set_credentials(ca.node("server.test", 1)).unwrap();
+    let mut before = open(&pair.client, &mut pair.listener).await;
+    pair.server.set_credentials(ca.node("server.test", 2)).unwrap();
+    sleep(ms(1000)).await;
+    let mut after = open(&pair.client, &mut pair.listener).await;
+    assert_carries(&mut before).await;
+
+    pair.client.set_credentials(client.with_crl(ca.revoke(1, &[1]).der()).unwrap()).unwrap();
+    fails(before.0.recv().await, ErrorKind::Authentication, &["revocation"]);
+    assert_carries(&mut after).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lane_that_joined_with_a_certificate_that_is_then_revoked_ends_its_connection() {
+    let ca = Authority::new("ours");
+    let client = ca.node("client.test", 9);
+    let (cluster, mut pair) =
+        pair(client.clone(), Config::default(), Config::default().lanes(2)).await;
+    pair.server.set_credentials(ca.node("server.test", 1)).unwrap();
+    let mut pipe = open(&pair.client, &mut pair.listener).await;
+    sleep(ms(1000)).await;
+    cluster.network().darken_port(*cluster.network().sockets().last().unwrap());
+    pair.server.set_credentials(ca.node("server.test", 2)).unwrap();
+    sleep(ms(30_000)).await;
+    pair.client.set_credentials(client.with_crl(ca.revoke(1, &[2]).der()).unwrap()).unwrap();
+    fails(pipe.0.recv().await, ErrorKind::Authentication, &["revocation"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_cas_of_one_name_each_have_their_own_revocation_list() {
+    let cas = [Authority::new("ours"), Authority::new("ours")];
+    let lists = [cas[0].revoke(1, &[]), cas[0].revoke(2, &[1]), cas[1].revoke(3, &[2])];
+    let lists: String = lists.iter().map(|list| list.pem().unwrap()).collect();
+    let node =
+        |ca: usize, serial| cas[ca].issue("server.test", serial).trusting(&[&cas[0], &cas[1]]);
+    let server = node(0, 7).with_crl(lists).unwrap();
+    let (cluster, pair) = pair(server, Config::default(), Config::default()).await;
+    let address = Address::from(pair.listener.local_addr()).expect_name("server.test").unwrap();
+    for (ca, serial, is_revoked) in [(0, 1, true), (0, 2, false), (1, 1, false), (1, 2, true)] {
+        let client = cluster.endpoint(3);
+        client.set_credentials(node(ca, serial)).unwrap();
+        match client.ping(&address).await {
+            refused if is_revoked => drop(fails(refused, ErrorKind::Authentication, &["revoked"])),
+            answered => drop(answered.unwrap()),
+        };
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_restarts_after_a_rotation_is_noticed_at_once() {
+    let (old, new) = (new_key(), new_key());
+    let (mut cluster, mut pair) =
+        pair(keys(&old, &new), Config::default(), Config::default()).await;
+    cluster.credentials = keys(&new, &old);
+    pair.server.set_credentials(keys(&new, &old)).unwrap();
+    let (mut near, _far) = pair.pipe().await;
+    cluster.set_dark(1, true);
+    pair.server.shutdown().await;
+    let _restarted = cluster.endpoint(1).listen(pair.listener.local_addr()).await.unwrap();
+    cluster.set_dark(1, false);
+    near.send(numbered(0, 100)).await.unwrap();
+    fails(near.recv().await, ErrorKind::PeerLost, &["restarted"]);
+}
+
+#[test]
+fn a_ca_file_with_a_list_that_cannot_be_used_still_loads() {
+    let (ca, namesake) = (Authority::new("ours"), Authority::new("ours"));
+    let (node, list) = (ca.issue("node.test", 1), namesake.revoke(1, &[]).pem().unwrap());
+    let credentials = Credentials::from_pem(node.cert, node.key, ca.pem() + &list).unwrap();
+    fails(credentials.with_crl(list), ErrorKind::InvalidInput, &["does not vouch"]);
+}

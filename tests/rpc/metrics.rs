@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use futures::future::join_all;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use tensorduct::{ErrorKind, metrics::set_default_local_recorder, rpc::CallError};
+use tensorduct::{
+    ErrorKind,
+    metrics::set_default_local_recorder,
+    rpc::{CallError, Client},
+};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -48,7 +52,8 @@ async fn both_ends_count_every_call_as_its_caller_saw_it() {
     assert_eq!(series(&recorder.handle(), "tensorduct_rpc_client_calls_total"), own);
 
     for number in 0..300 {
-        rig.client.with_method_name(&format!("made up {number}")).call(Sleep(0)).await.unwrap_err();
+        let client = Client::new(&rig.endpoint, rig.server.local_addr()).unwrap();
+        client.with_method_name(&format!("made up {number}")).call(Sleep(0)).await.unwrap_err();
     }
     own.insert("method=unknown,outcome=not_found".to_owned(), 300.0);
     let recorder = recorder.handle();

@@ -10,7 +10,7 @@ use futures::future::join_all;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use serde::{Deserialize, Serialize};
 use tensorduct::{
-    Config, Endpoint, Error, ErrorKind, Health,
+    ClusterKey, Config, Credentials, Endpoint, Error, ErrorKind, Health,
     rpc::{Client, ReplicaState, Replicas, Router, Server, StreamingMethod},
     sim::Link,
 };
@@ -417,4 +417,24 @@ async fn dropping_the_last_client_closes_its_connections() {
     drop((caller, replicas, client));
     sleep(ms(1000)).await;
     assert_eq!(cluster.network().sockets(), [0, 1, 2].map(address));
+}
+
+#[tokio::test(start_paused = true)]
+async fn idempotent_calls_move_when_the_caller_disconnects_their_replicas() {
+    let fleet = Fleet::new(1, &[500; 2]).await;
+    let disconnect = async {
+        sleep(ms(100)).await;
+        fleet.caller.disconnect(|_| true)
+    };
+    let (reply, disconnected) = tokio::join!(fleet.client.call(Safe(1)), disconnect);
+    assert!(reply.unwrap() < 2 && disconnected == 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_no_longer_trusts_the_caller_is_not_ready() {
+    let fleet = Fleet::new(1, &[1; 2]).await;
+    let stranger = Credentials::from_key(ClusterKey::generate().unwrap());
+    fleet.running[0].as_ref().unwrap().0.set_credentials(stranger).unwrap();
+    sleep(ms(100)).await;
+    assert_eq!(fleet.states(), [ReplicaState::Unreachable, ReplicaState::Ready]);
 }

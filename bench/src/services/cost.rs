@@ -47,7 +47,8 @@ pub async fn run(repeats: usize) -> Result<Vec<Verdict>> {
 }
 
 async fn measure(files: &Files, servers: usize, callers: usize, flag: &str) -> Result<f64> {
-    let replicas = try_join_all((0..servers).map(|_| Replica::start(files, ANY_PORT, flag))).await?;
+    let replicas =
+        try_join_all((0..servers).map(|_| Replica::start(files, ANY_PORT, flag))).await?;
     let mut command = Command::new(std::env::current_exe()?);
     command.arg("small-calls").arg(files.folder()).arg(callers.to_string());
     command.args(replicas.iter().map(|replica| &replica.address)).args(flag.split_whitespace());

@@ -24,7 +24,8 @@ pub async fn run() -> Result<Vec<Verdict>> {
     let endpoint = Endpoint::new(files::read(files.folder())?)?;
     let mut verdicts = Vec::new();
     for (case, moves) in [("counters, plain clients", false), ("counters, replica client", true)] {
-        let replicas = Replica::start_three(&files, ["--millis 2 --max-calls 12 --with-metrics"; 3]).await?;
+        let replicas =
+            Replica::start_three(&files, ["--millis 2 --max-calls 12 --with-metrics"; 3]).await?;
         let addresses = replicas.iter().map(|replica| &replica.address);
         let clients = match moves {
             true => vec![Client::for_replicas(&Replicas::new(&endpoint, addresses)?)],
@@ -37,7 +38,9 @@ pub async fn run() -> Result<Vec<Verdict>> {
         let after = scrape(&own_metrics).await?;
         let grown = |metric| {
             let (earlier, mut now) = (counts(&before, metric), counts(&after, metric));
-            earlier.iter().for_each(|(outcome, count)| *now.entry(outcome.clone()).or_default() -= count);
+            earlier
+                .iter()
+                .for_each(|(outcome, count)| *now.entry(outcome.clone()).or_default() -= count);
             now
         };
         let client = grown("tensorduct_rpc_client_calls_total");
@@ -47,9 +50,16 @@ pub async fn run() -> Result<Vec<Verdict>> {
             served += &replica.metrics().await?;
         }
         let servers = counts(&served, "tensorduct_rpc_server_calls_total");
-        println!("{case}:\n  callers {own:?}\n  client  {client:?}\n  servers {servers:?}\n  {retries} retries");
+        println!(
+            "{case}:\n  callers {own:?}\n  client  {client:?}\n  servers {servers:?}\n  {retries} retries"
+        );
 
-        verdicts.push(at_most(case, "calls that the client miscounts", difference(&own, &client), 0.0));
+        verdicts.push(at_most(
+            case,
+            "calls that the client miscounts",
+            difference(&own, &client),
+            0.0,
+        ));
         // A server counts each try, and all but the last of a call's were refused.
         let miscounted = (difference(&own, &servers) - retries as f64).abs();
         verdicts.push(at_most(case, "tries that the servers miscount", miscounted, 0.0));
@@ -100,6 +110,7 @@ fn counts(text: &str, metric: &str) -> Counts {
 }
 
 fn difference(ours: &Counts, theirs: &Counts) -> f64 {
-    let in_both: u64 = ours.iter().map(|(name, &count)| count.min(*theirs.get(name).unwrap_or(&0))).sum();
+    let in_both: u64 =
+        ours.iter().map(|(name, &count)| count.min(*theirs.get(name).unwrap_or(&0))).sum();
     (ours.values().chain(theirs.values()).sum::<u64>() - 2 * in_both) as f64
 }

@@ -30,7 +30,8 @@ pub async fn run(clients: usize) -> Result<Vec<Verdict>> {
         let (credentials, address) = (credentials.clone(), server.address.clone());
         tokio::spawn(async move {
             tokio::time::sleep(Duration::from_secs(number as u64) / ARRIVALS).await;
-            let client = Client::for_replicas(&Replicas::new(&Endpoint::new(credentials)?, [address])?);
+            let client =
+                Client::for_replicas(&Replicas::new(&Endpoint::new(credentials)?, [address])?);
             let mut times = Vec::new();
             for call in 0..CALLS {
                 if call > 0 {
@@ -38,19 +39,24 @@ pub async fn run(clients: usize) -> Result<Vec<Verdict>> {
                 }
                 let began = Instant::now();
                 let result = client.call(Work::<false>::small()).await;
-                times.push(result.inspect_err(|error| eprintln!("{error}")).ok().map(|_| began.elapsed()));
+                times.push(
+                    result.inspect_err(|error| eprintln!("{error}")).ok().map(|_| began.elapsed()),
+                );
             }
             anyhow::Ok((client, times))
         })
     };
-    let ended = try_join_all((0..clients).map(client)).await?.into_iter().collect::<Result<Vec<_>>>()?;
+    let ended =
+        try_join_all((0..clients).map(client)).await?.into_iter().collect::<Result<Vec<_>>>()?;
     let times = ended.iter().flat_map(|(_, times)| times);
     let failed = times.clone().filter(|time| time.is_none()).count();
     let slowest = times.flatten().max().copied().unwrap_or_default();
 
     let case = format!("{clients} clients");
     println!("{case}: the slowest call took {slowest:.1?}, connecting included");
-    for line in server.metrics().await?.lines().filter(|line| line.starts_with("tensorduct_connections")) {
+    for line in
+        server.metrics().await?.lines().filter(|line| line.starts_with("tensorduct_connections"))
+    {
         println!("  {line}");
     }
     let peak = helper::memory(server.id, "status", "VmHWM")? as f64 / f64::from(1 << 30);

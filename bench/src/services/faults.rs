@@ -126,7 +126,9 @@ pub async fn restart(repeats: usize) -> Result<Vec<Verdict>> {
 
 pub async fn rotation() -> Result<Vec<Verdict>> {
     let mut all = Vec::new();
-    for (case, steps) in [("new key", key_rotation()?), ("new certificates and CA", certificate_rotation()?)] {
+    for (case, steps) in
+        [("new key", key_rotation()?), ("new certificates and CA", certificate_rotation()?)]
+    {
         let files = Files::new(&steps[0])?;
         let old = files::read(files.folder())?.without_following();
         let replicas = Replica::start_three(&files, [USUAL; 3]).await?;
@@ -150,7 +152,8 @@ pub async fn rotation() -> Result<Vec<Verdict>> {
 
 pub async fn slow() -> Result<Vec<Verdict>> {
     let files = Files::with_key()?;
-    let replicas = Replica::start_three(&files, ["--millis 100", "--millis 10", "--millis 10"]).await?;
+    let replicas =
+        Replica::start_three(&files, ["--millis 100", "--millis 10", "--millis 10"]).await?;
     let mut all = Vec::new();
     for callers in CALLERS {
         let mut tally = Tally::default();

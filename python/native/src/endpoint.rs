@@ -113,7 +113,12 @@ impl Endpoint {
         self.0.run(|endpoint| async move {
             let ping = endpoint.ping(address).await?;
             let seconds = ping.round_trip().as_secs_f64();
-            Ok((seconds, peer_fields(ping.peer()), Stats::from(ping.stats()), ping.health().to_string()))
+            Ok((
+                seconds,
+                peer_fields(ping.peer()),
+                Stats::from(ping.stats()),
+                ping.health().to_string(),
+            ))
         })
     }
 

@@ -116,7 +116,11 @@ class Server(Closing):
     """Runs handlers on threads of its own until it, or its endpoint, is closed."""
 
     def __init__(
-        self, native: _native.RpcServer, methods: Mapping[str, Handler], workers: int, layers: Sequence[ServerLayer]
+        self,
+        native: _native.RpcServer,
+        methods: Mapping[str, Handler],
+        workers: int,
+        layers: Sequence[ServerLayer],
     ) -> None:
         self._native = native
         self._methods = [

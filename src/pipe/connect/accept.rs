@@ -46,7 +46,7 @@ pub(super) async fn serve(
         Some(Ok(Role::Primary(session, token, lease))) => {
             // The hello leaves in the driver's first turn, so no lane can come before this.
             lock(&sessions.0).insert(token, Arc::downgrade(&session));
-            let listed = context.list(&session, &conn, None);
+            let listed = context.list(&session, &conn);
             PrimaryDriver::new(context, conn, session, lease, listed, Some(on_new_pipe))
                 .run()
                 .await;

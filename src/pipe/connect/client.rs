@@ -40,7 +40,7 @@ pub(super) async fn start_session(
         shared.start(context, &session);
     }
     let carrier = conn.carrier();
-    let listed = context.list(&session, &conn, Some(address.server_name()));
+    let listed = context.list(&session, &conn);
     let driver = PrimaryDriver::new(context.clone(), conn, session.clone(), lease, listed, None);
     context.transport.spawn(driver.run());
 

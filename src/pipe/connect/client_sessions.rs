@@ -125,8 +125,8 @@ impl ClientSessions {
         attempt
     }
 
-    /// Runs `attempt`, and then makes a new session whenever our credentials have changed. The server
-    /// may stop trusting the old ones.
+    /// Runs `attempt`, and then makes a new session whenever either end's credentials have changed.
+    /// The other may stop trusting the old ones.
     async fn keep(self, context: Arc<EndpointContext>, address: Address, attempt: Arc<Attempt>) {
         // Boxed, so that the task is small while it waits.
         let mut current = Box::pin(attempt.run(&context, &address)).await;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    Error, Message, Result,
+    Error, ErrorKind, Message, Result,
     pipe::session::{NewPipe, PipeRef},
     sync::Watched,
     wire::Reason,
@@ -125,6 +125,7 @@ impl HealthBoard {
             tokio::select! {
                 biased;
                 _ = poll_fn(|cx| pipe.poll_head(cx, |_| ())) => {}
+                () = pipe.session().distrusted() => pipe.abort(distrust()),
                 Err(error) = telling => pipe.abort(Reason::from(&error)),
             }
         }
@@ -135,6 +136,13 @@ impl Drop for Watcher {
     fn drop(&mut self) {
         self.0.watchers.change(|count| *count -= 1);
     }
+}
+
+/// Why a client whose key or CA has been removed gets no service.
+pub(super) fn distrust() -> Reason {
+    let text = "the server no longer trusts the key or the CA that this connection was made with; \
+                connect again with the new credentials";
+    Reason::new(ErrorKind::Refused, text)
 }
 
 /// Answers a ping. No message means ready, as it does from a server that knows nothing of health.

@@ -64,7 +64,8 @@ pub(super) fn ours(context: &EndpointContext, token: Token, lease: Option<&Lease
         | Hello::LONG_PATHS
         | Hello::CARRIED_DTYPES
         | Hello::HEALTH
-        | Hello::HEADERS;
+        | Hello::HEADERS
+        | Hello::RENEWAL;
     hello.largest_budget = Some(config.memory_budget);
     hello.long_path_budget = Some(config.long_path_budget);
     hello.token = token;

@@ -10,7 +10,7 @@ use tokio::sync::mpsc::{self, error::TrySendError};
 
 use super::{
     accept::{self, ServerSessions},
-    health::{HEALTH_PREFIX, Health, HealthBoard, answer_ping},
+    health::{HEALTH_PREFIX, Health, HealthBoard, answer_ping, distrust},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -34,9 +34,6 @@ const BACKLOG: usize = 8192;
 const REMEMBERED: usize = 16;
 
 const WITHDRAWN: &str = "the server has stopped listening";
-
-const DISTRUSTED: &str = "the server no longer trusts the key or the CA that this connection was \
-                          made with; connect again with the new credentials";
 
 /// One service on one port, and the pipes that wait for it.
 pub(in crate::pipe) struct Service {
@@ -210,7 +207,7 @@ impl ListeningPort {
     /// Gives a new pipe to the service `name`, or aborts it.
     fn dispatch(&self, context: &EndpointContext, name: &str, pipe: NewPipe) {
         if pipe.get().session().is_distrusted() {
-            return refuse(&pipe, Reason::new(ErrorKind::Refused, DISTRUSTED));
+            return refuse(&pipe, distrust());
         }
         if name == PING_SERVICE {
             let health = lock(&self.services).worst_health();

@@ -72,6 +72,7 @@ pub(in crate::pipe) async fn run_lane(
     mut conn: Connection,
     unwanted: impl Future<Output = ()>,
 ) {
+    let _listed = context.list_lane(&session, &conn);
     let mut unwanted = pin!(unwanted);
     let mut yielding = Yielding::new(&context.transport.runtime);
     let mut lane = LaneDriver {
@@ -168,7 +169,7 @@ impl LaneDriver {
         self.readable.dedup();
         for stream in self.readable.drain(..) {
             if self.stripes_in.read(conn, &self.session, stream)?.is_some() {
-                return Err(Error::protocol("a credit notice came on a lane"));
+                return Err(Error::protocol("a notice came on a lane"));
             }
         }
         self.stripes_in.start_waiting(conn, &self.session, self.patience)

@@ -1,4 +1,4 @@
-//! Carries credit notices between the peer, the session and the endpoint's budget.
+//! Carries notices between the peer, the session and the endpoint's budget.
 
 use std::{collections::VecDeque, task::Context};
 
@@ -8,13 +8,15 @@ use crate::{
     Result,
     pipe::{context::Lease, session::Session},
     transport::{Connection, Stream, Written},
-    wire::CreditNotice,
+    wire::{CreditNotice, Notice},
 };
 
 pub(super) struct Notices {
     lease: Lease,
     /// The newest notice for the peer, until a stream can be opened for it.
     unsent: Option<CreditNotice>,
+    /// Whether the client has yet to be asked for a new connection.
+    owes_renew: bool,
     /// A notice that QUIC has not taken all of.
     writing: Option<(Stream, VecDeque<Bytes>)>,
     /// The stream of the peer's newest notice. Streams are numbered in the order of sending.
@@ -24,15 +26,31 @@ pub(super) struct Notices {
 
 impl Notices {
     pub(super) fn new(lease: Lease) -> Self {
-        Self { lease, unsent: None, writing: None, newest_read: None, unapplied: None }
+        Self {
+            lease,
+            unsent: None,
+            owes_renew: false,
+            writing: None,
+            newest_read: None,
+            unapplied: None,
+        }
     }
 
-    /// Keeps a notice that came on `stream`, unless a later one has overtaken it.
-    pub(super) fn on_notice(&mut self, stream: Stream, notice: CreditNotice) {
-        if self.newest_read.is_none_or(|newest| newest < stream) {
-            self.newest_read = Some(stream);
-            self.unapplied = Some(notice);
+    /// Takes in a notice that came on `stream`. One of credit that a later one has overtaken is void.
+    pub(super) fn on_notice(&mut self, session: &Session, stream: Stream, notice: Notice) {
+        match notice {
+            Notice::Renew => session.outdated.cancel(),
+            Notice::Credit(_) if self.newest_read.is_some_and(|newest| newest > stream) => {}
+            Notice::Credit(notice) => {
+                self.newest_read = Some(stream);
+                self.unapplied = Some(notice);
+            }
         }
+    }
+
+    /// Has the next `write` ask the client for a new connection.
+    pub(super) fn ask_to_renew(&mut self) {
+        self.owes_renew = true;
     }
 
     /// Acts on the newest notice. That visits every pipe and connection, so it is done once in a
@@ -69,9 +87,12 @@ impl Notices {
                 conn.finish(*stream);
                 self.writing = None;
             }
-            let Some(notice) = self.unsent else { return };
+            if self.unsent.is_none() && !self.owes_renew {
+                return;
+            }
             let Some(stream) = conn.open_one_way() else { return };
-            self.unsent = None;
+            let notice = self.unsent.take().map_or(Notice::Renew, Notice::Credit);
+            self.owes_renew &= notice != Notice::Renew;
             self.writing = Some((stream, VecDeque::from([notice.encode()])));
         }
     }

@@ -180,18 +180,19 @@ impl Streams {
         self.notices.fetch_terms(&self.session, cx);
         let has_stripes = !(self.stripes_out.is_idle() && self.stripes_in.is_idle());
         let (request, notice) = self.frames.write(conn, &self.session, has_stripes, cx);
-        self.notices.write(conn, notice);
         match request {
             Some(Request::Ping) => conn.ping(),
+            Some(Request::AskToRenew) => self.notices.ask_to_renew(),
             Some(Request::Disconnect(error)) => return Err(error),
             None => {}
         }
+        self.notices.write(conn, notice);
         self.stripes_out.feed(conn, &self.session);
         Ok(conn.transmit(cx))
     }
 
     /// When its time has come, ages the credit, and ends a session that has long had no pipe.
-    fn do_upkeep(&mut self, conn: &Connection, cx: &mut Context<'_>) -> Result<()> {
+    fn do_upkeep(&mut self, conn: &mut Connection, cx: &mut Context<'_>) -> Result<()> {
         let timeout = self.context.config.idle_timeout;
         // A short timeout needs more looks, but only at a client that is about to reach it.
         let mut period = UPKEEP;
@@ -214,7 +215,9 @@ impl Streams {
             };
             let idle =
                 Error::new(ErrorKind::Closed, "the connection was closed, as it had no pipes");
-            let is_unwanted = self.session.is_retired() || self.session.is_distrusted();
+            // Its last receipts must have arrived, as those of an idle session long have.
+            let is_unwanted =
+                (self.session.is_retired() || self.session.is_distrusted()) && conn.is_flushed();
             let is_due = |pipes: Option<u64>| {
                 self.idle.idle_for(pipes, now) >= limit || (is_unwanted && pipes.is_some())
             };
@@ -258,7 +261,7 @@ impl Streams {
                 self.frames.read(conn, stream)?;
                 self.limit_wait_for_marker(stream.index());
             } else if let Some(notice) = self.stripes_in.read(conn, &self.session, stream)? {
-                self.notices.on_notice(stream, notice);
+                self.notices.on_notice(&self.session, stream, notice);
             }
         }
         self.readable = readable;

@@ -16,7 +16,7 @@ use crate::{
         session::Session,
     },
     transport::{Connection, Read, Stream},
-    wire::{Assembly, CreditNotice, StripeHeader, StripeReader},
+    wire::{Assembly, Notice, StripeHeader, StripeReader},
 };
 
 /// How many stripes a peer may have under way on one connection.
@@ -64,7 +64,7 @@ impl StripeReceiver {
         conn: &mut Connection,
         session: &Session,
         stream: Stream,
-    ) -> Result<Option<CreditNotice>> {
+    ) -> Result<Option<Notice>> {
         match self.streams.remove(&stream) {
             None => {}
             Some(Receiving::Body(body)) => self.read_body(conn, session, stream, body),
@@ -79,11 +79,11 @@ impl StripeReceiver {
         conn: &mut Connection,
         stream: Stream,
         mut bytes: Vec<u8>,
-    ) -> Result<Option<CreditNotice>> {
+    ) -> Result<Option<Notice>> {
         let mut read = conn.read_to(stream, StripeHeader::BYTES, &mut bytes);
-        let is_notice = bytes.first() == Some(&CreditNotice::KIND);
+        let is_notice = bytes.first().copied().is_some_and(Notice::starts_with);
         // A notice is read to the end of its stream, or one byte too far.
-        let len = if is_notice { CreditNotice::BYTES + 1 } else { StripeHeader::BYTES };
+        let len = if is_notice { Notice::MAX_BYTES + 1 } else { StripeHeader::BYTES };
         if is_notice && read == Read::Blocked {
             read = conn.read_to(stream, len, &mut bytes);
         }
@@ -92,7 +92,7 @@ impl StripeReceiver {
             Read::Blocked if bytes.len() < len => {
                 self.streams.insert(stream, Receiving::Header(bytes));
             }
-            _ if is_notice => return CreditNotice::decode(&bytes).map(Some),
+            _ if is_notice => return Notice::decode(&bytes).map(Some),
             _ => self.waiting.push((stream, StripeHeader::decode(&bytes)?, Instant::now())),
         }
         Ok(None)

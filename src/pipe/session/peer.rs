@@ -13,6 +13,8 @@ struct Details {
     identity: Identity,
     addr: SocketAddr,
     label: String,
+    /// For a server, the address that the caller gave.
+    dialled: Option<Address>,
 }
 
 impl Peer {
@@ -32,7 +34,12 @@ impl Peer {
         addr: SocketAddr,
         address: &Address,
     ) -> Self {
-        Self(Arc::new(Details { identity, addr, label: address.to_string() }))
+        Self(Arc::new(Details {
+            identity,
+            addr,
+            label: address.to_string(),
+            dialled: Some(address.clone()),
+        }))
     }
 
     pub(in crate::pipe) fn accepted(identity: Identity, addr: SocketAddr) -> Self {
@@ -40,7 +47,12 @@ impl Peer {
             Some(name) => format!("{} at {addr}", crate::error::printable(name)),
             None => addr.to_string(),
         };
-        Self(Arc::new(Details { identity, addr, label }))
+        Self(Arc::new(Details { identity, addr, label, dialled: None }))
+    }
+
+    /// The address that the caller gave, if the peer is a server.
+    pub(in crate::pipe) fn dialled_as(&self) -> Option<&Address> {
+        self.0.dialled.as_ref()
     }
 }
 

@@ -1,10 +1,7 @@
 //! The session: its lock, and the work that is done after the lock is released.
 
 use std::{
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -21,7 +18,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Limits, Result,
     pipe::proto::{ConnectionState, MemoryUsage, PipeTable},
-    sync::lock,
+    sync::{Watched, lock},
     transport::PathStats,
     wire::{Hello, Marker},
 };
@@ -37,8 +34,8 @@ pub(in crate::pipe) struct Session {
     #[cfg(feature = "rpc")]
     pub(in crate::pipe) most_pipes: u32,
     /// At a server: whether the client's key or CA is no longer trusted.
-    distrusted: AtomicBool,
-    /// At a client: cancelled once we present other credentials than we did in the handshake.
+    distrusted: Watched<bool>,
+    /// At a client: cancelled once either end presents other credentials than in the handshake.
     pub(in crate::pipe) outdated: CancellationToken,
     /// At a client: cancelled once new pipes are to go on another session.
     retired: CancellationToken,
@@ -64,7 +61,7 @@ impl Session {
             capabilities: theirs.capabilities,
             #[cfg(feature = "rpc")]
             most_pipes: theirs.pipes,
-            distrusted: AtomicBool::new(false),
+            distrusted: Watched::default(),
             outdated: CancellationToken::new(),
             retired: CancellationToken::new(),
             slots: Semaphore::new(theirs.pipes.clamp(1, 1 << 16) as usize),
@@ -98,11 +95,16 @@ impl Session {
     }
 
     pub(in crate::pipe) fn is_distrusted(&self) -> bool {
-        self.distrusted.load(Relaxed)
+        self.distrusted.get()
     }
 
     pub(in crate::pipe) fn set_distrusted(&self, distrusted: bool) {
-        self.distrusted.store(distrusted, Relaxed);
+        self.distrusted.set(distrusted);
+    }
+
+    /// Resolves once the client is distrusted.
+    pub(in crate::pipe) async fn distrusted(&self) {
+        self.distrusted.wait_for(|&distrusted| distrusted).await;
     }
 
     /// Runs `work` under the lock, and carries out its effects after releasing it.
@@ -159,12 +161,6 @@ impl Session {
     /// Asks the primary connection's task to do something.
     pub(in crate::pipe) fn request(&self, request: Request) {
         self.with(|state| state.request(request));
-    }
-
-    #[cfg(feature = "kv")]
-    pub(in crate::pipe) fn traffic(&self) -> super::traffic::Traffic {
-        let totals = self.with(|state| state.totals());
-        super::traffic::Traffic(totals.bytes_sent() + totals.bytes_received())
     }
 
     /// Whether pipes can still be opened.

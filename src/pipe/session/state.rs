@@ -31,6 +31,8 @@ pub(in crate::pipe) struct State {
 #[derive(Debug)]
 pub(in crate::pipe) enum Request {
     Ping,
+    /// Ask the client for a new connection. That is acknowledged as a ping is.
+    AskToRenew,
     /// End the session with this error.
     Disconnect(Error),
 }
@@ -80,10 +82,12 @@ impl State {
         }
     }
 
-    /// Asks the primary connection's task to do something. Nothing replaces a `Disconnect`.
+    /// Asks the primary connection's task to do something. Nothing replaces a `Disconnect`, and a
+    /// `Ping` replaces nothing.
     pub(super) fn request(&mut self, request: Request) {
-        if !matches!(self.request, Some(Request::Disconnect(_))) {
-            self.request = Some(request);
+        match (&self.request, &request) {
+            (Some(Request::Disconnect(_)), _) | (Some(_), Request::Ping) => {}
+            _ => self.request = Some(request),
         }
         self.table.connection.effects.wake_driver = true;
     }

@@ -171,13 +171,19 @@ impl Progress {
         received: crate::Result<Option<Message>>,
         half: &RecvHalf,
     ) -> Result<Answer, Failure> {
-        use ErrorKind::{Aborted, Closed, PeerLost};
+        use ErrorKind::{Aborted, Authentication, Closed, PeerLost, Refused};
         let blame = |error: Error| error.with_peer(half.peer());
         let answer = match received {
             Ok(Some(message)) => Answer::read(message),
             Ok(None) => Err(Error::protocol("the server ended the call without a result")),
             Err(error) if half.was_turned_away() => return Err(self.refused(error)),
-            Err(error) if matches!(error.kind(), PeerLost | Closed | Aborted) => {
+            // The last two are of a connection that was ended for who its peer is.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    PeerLost | Closed | Aborted | Authentication | Refused
+                ) =>
+            {
                 return Err(Failure::Lost(error));
             }
             Err(error) => Err(error),

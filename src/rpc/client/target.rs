@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     call::{Call, Destination, Failure, Progress, Replies},
@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     Address, Endpoint, Error, ErrorKind, Result, SendHalf,
+    per_process::PerProcess,
     retry::Retry,
     rpc::{
         envelope::Answer,
@@ -22,8 +23,11 @@ use crate::{
     wire::Marker,
 };
 
-/// How many methods get a label of their own. A proxy may take their names from its own callers.
+/// How many methods get a label of their own. A proxy may take their names from its own callers,
+/// and make a client for each.
 const MAX_METERED_METHODS: usize = 256;
+
+static METERED_METHODS: PerProcess<Mutex<FxHashSet<Box<str>>>> = PerProcess::new();
 
 #[derive(Debug)]
 pub(super) struct Target {
@@ -127,8 +131,7 @@ impl Target {
         if let Some(meter) = meters.get(method) {
             return meter.clone();
         }
-        let has_room = meters.len() < MAX_METERED_METHODS && method.len() <= u8::MAX.into();
-        let method = if has_room { method } else { UNKNOWN_METHOD };
+        let method = if claim_label(method) { method } else { UNKNOWN_METHOD };
         let new = || MethodMeter::new(Side::Client, self.marker.service(), method);
         meters.entry(method.into()).or_insert_with(new).clone()
     }
@@ -136,4 +139,13 @@ impl Target {
     fn destination(&self) -> Destination<'_> {
         Destination { endpoint: &self.endpoint, address: &self.address, marker: &self.marker }
     }
+}
+
+/// Whether `method` has a label of its own, or can have one from now on.
+fn claim_label(method: &str) -> bool {
+    let mut known = lock(METERED_METHODS.get());
+    if known.len() < MAX_METERED_METHODS && method.len() <= u8::MAX.into() {
+        known.insert(method.into());
+    }
+    known.contains(method)
 }

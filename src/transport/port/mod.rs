@@ -33,6 +33,7 @@ use super::{
     datagram::Datagram,
     socket::Socket,
     tcp,
+    tls::Tls,
     tuning::{PortKeys, Transport},
     udp,
 };
@@ -51,7 +52,8 @@ pub(crate) struct Port {
     pub(super) transport: Arc<Transport>,
     pub(super) socket: Arc<Socket>,
     local_addr: SocketAddr,
-    keys: PortKeys,
+    /// For new connections.
+    keys: Mutex<PortKeys>,
     role: Role,
     /// Cancelled when it loses its acceptor, which is for good.
     closed: CancellationToken,
@@ -72,6 +74,8 @@ enum Role {
 struct Screen {
     /// It holds no connection. It answers with resets, retries and refusals.
     quic: Endpoint,
+    /// The credentials that the port's keys come from.
+    tls: Arc<Tls>,
     acceptor: Option<Acceptor>,
     /// Whether only connections that say that they are lanes are answered.
     lanes_only: bool,
@@ -94,9 +98,11 @@ impl Port {
         // The tasks start when these are dropped, since they cannot reach a port that is half built.
         let (_building, built) = oneshot::channel();
         let (_building_tcp, built_tcp) = oneshot::channel();
+        let tls = transport.tls();
         Self::new(transport, socket, |keys, port| {
             let quic = Endpoint::new(Arc::new(transport.endpoint_config(keys)), None, true, None);
-            let screen = Box::new(Mutex::new(Screen { quic, acceptor: None, lanes_only: false }));
+            let screen =
+                Box::new(Mutex::new(Screen { quic, tls, acceptor: None, lanes_only: false }));
             let mut tasks = vec![transport.tasks.spawn(read(port.clone(), built))];
             if tcp.is_some() {
                 tasks.push(transport.tasks.spawn(tcp_clients::accept(port.clone(), built_tcp)));
@@ -145,7 +151,7 @@ impl Port {
             local_addr,
             closed: CancellationToken::new(),
             role: role(&keys, port),
-            keys,
+            keys: Mutex::new(keys),
         }))
     }
 
@@ -212,6 +218,7 @@ impl Port {
         let Datagram { from, to, ecn, bytes } = datagram;
         let mut response = Vec::new();
         let mut screen = lock(screen);
+        self.follow_credentials(&mut screen);
         if screen.lanes_only && long_header_id(&bytes).is_some_and(|id| !self.may_be_lane(id)) {
             return;
         }
@@ -243,9 +250,24 @@ impl Port {
         }
     }
 
+    /// Derives the keys again when the credentials have changed, as a restart would. Otherwise the
+    /// restarted server could not reset the connections that are made from now on.
+    fn follow_credentials(&self, screen: &mut Screen) {
+        let tls = self.transport.tls();
+        if Arc::ptr_eq(&tls, &screen.tls) {
+            return;
+        }
+        let keys = self.transport.port_keys(self.local_addr);
+        let server = screen.acceptor.as_ref().map(|_| self.transport.screening_config());
+        screen.quic =
+            Endpoint::new(Arc::new(self.transport.endpoint_config(&keys)), server, true, None);
+        screen.tls = tls;
+        *lock(&self.keys) = keys;
+    }
+
     /// A lane that was asked to prove its address comes back with an id that this port made.
     fn may_be_lane(&self, id: &[u8]) -> bool {
-        let is_ours = |id| self.keys.id_generator().validate(&ConnectionId::new(id)).is_ok();
+        let is_ours = |id| lock(&self.keys).id_generator().validate(&ConnectionId::new(id)).is_ok();
         id.starts_with(LANE_ID_PREFIX) || (id.len() == size_of::<IssuedId>() && is_ours(id))
     }
 

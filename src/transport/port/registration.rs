@@ -68,12 +68,12 @@ impl Registration {
     /// The configuration of the connection's own QUIC endpoint, whose ids lead to its inbox.
     pub(in crate::transport) fn endpoint_config(&self) -> Arc<EndpointConfig> {
         let port = &self.port;
-        let mut config = port.transport.endpoint_config(&port.keys);
+        let keys = lock(&port.keys).clone();
+        let mut config = port.transport.endpoint_config(&keys);
         if let Role::Listening { routes, .. } = &port.role
             && self.tcp.is_none()
         {
             let routes = routes.clone();
-            let keys = port.keys.clone();
             let number = self.number;
             config.cid_generator(move || {
                 Box::new(RoutedIds { ids: keys.id_generator(), routes: routes.clone(), number })

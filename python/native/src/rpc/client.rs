@@ -46,7 +46,13 @@ impl RpcClient {
     }
 
     /// A client for one method. Its calls end no later than the call that it is made `within`.
-    fn method(&self, name: &str, timeout: Seconds, within: Option<&Call>, headers: Pairs) -> PyResult<Self> {
+    fn method(
+        &self,
+        name: &str,
+        timeout: Seconds,
+        within: Option<&Call>,
+        headers: Pairs,
+    ) -> PyResult<Self> {
         let ((client, _), network) = self.0.get()?;
         let mut client = client.with_method_name(name).with_timeout(timeout.0);
         if let Some(call) = within {
@@ -90,13 +96,17 @@ impl RpcClient {
             };
             let (sender, receiver) = ends.map_err(failure)?;
             let sender = Closable::new("stream's input", Some(sender));
-            Ok(Stream(Handle::new((sender, Closable::new("stream", (receiver, reply_headers))), network)))
+            Ok(Stream(Handle::new(
+                (sender, Closable::new("stream", (receiver, reply_headers))),
+                network,
+            )))
         })
     }
 }
 
 /// The sender is `None` once it has finished.
-type Ends = (Closable<Option<CallSender<Request>>>, Closable<(CallReceiver<Request>, ReplyHeaders)>);
+type Ends =
+    (Closable<Option<CallSender<Request>>>, Closable<(CallReceiver<Request>, ReplyHeaders)>);
 
 #[pyclass(frozen)]
 pub struct Stream(Handle<Ends>);

@@ -7,7 +7,10 @@ use std::{
 
 use async_channel::{Receiver, Sender};
 use pyo3::{prelude::*, types::PyDict};
-use tensorduct::{Error, Health, rpc::{self, Context, Handlers, Router, Server}};
+use tensorduct::{
+    Error, Health,
+    rpc::{self, Context, Handlers, Router, Server},
+};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tower::{BoxError, ServiceExt, layer::layer_fn, service_fn};
@@ -40,7 +43,8 @@ impl<'py> FromPyObject<'_, 'py> for PythonHealth {
         let text = object.to_string();
         let all = [Health::Ready, Health::NotReady, Health::Leaving];
         let found = all.into_iter().find(|health| health.to_string() == text);
-        let wrong = || invalid(format!(r#"health is "ready", "not ready" or "leaving", not {text:?}"#));
+        let wrong =
+            || invalid(format!(r#"health is "ready", "not ready" or "leaving", not {text:?}"#));
         Ok(Self(found.ok_or_else(wrong)?))
     }
 }

@@ -111,7 +111,12 @@ class Server(AsyncClosing):
     # The event loop keeps only weak references to its tasks.
     _running: ClassVar[set[asyncio.Task[None]]] = set()
 
-    def __init__(self, native: _native.RpcServer, methods: Mapping[str, Handler], layers: Sequence[ServerLayer]) -> None:
+    def __init__(
+        self,
+        native: _native.RpcServer,
+        methods: Mapping[str, Handler],
+        layers: Sequence[ServerLayer],
+    ) -> None:
         self._native = native
         self._methods = list(methods.items())
         self._layers = list(layers)

@@ -8,7 +8,7 @@ use std::{
 };
 
 use smallvec::SmallVec;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep_until};
 use tower::retry::budget::Budget;
 
 use super::{
@@ -63,16 +63,18 @@ pub(super) async fn run<T, F: Future<Output = (Result<T, Failure>, Turn)>>(
         refusal: None,
     };
     let mut pauses = Retry::SOON;
+    // It is kept while the call waits, however often the replicas change meanwhile.
+    let mut pause_ends = None;
     loop {
         // Made before the replicas are looked at, so that no change falls in between.
         let changed = pool.changed.notified();
         let is_waiting = tries.wants_another() && !tries.start_another(&one_try)?;
-        let pause = async {
-            if !is_waiting {
-                return pending().await;
-            }
+        pause_ends =
+            is_waiting.then(|| pause_ends.unwrap_or_else(|| Instant::now() + pauses.next_pause()));
+        let pause = async move {
+            let Some(end) = pause_ends else { return pending().await };
             // Boxed, so that the usual case has a small future.
-            Box::pin(wait(pool, pauses.next_pause())).await
+            Box::pin(wait_until(pool, end)).await
         };
         tokio::select! {
             biased;
@@ -83,18 +85,19 @@ pub(super) async fn run<T, F: Future<Output = (Result<T, Failure>, Turn)>>(
             () = changed => {}
             paused = pause => {
                 paused?;
+                pause_ends = None;
                 tries.tried = tries.running.iter().map(|(replica, _)| replica.clone()).collect();
             }
         }
     }
 }
 
-async fn wait(pool: &Pool, pause: std::time::Duration) -> Result<()> {
+async fn wait_until(pool: &Pool, end: Instant) -> Result<()> {
     let tasks = pool.endpoint.service_tasks();
     tokio::select! {
         biased;
         error = tasks.stopping() => Err(error),
-        () = sleep(pause) => Ok(()),
+        () = sleep_until(end) => Ok(()),
     }
 }
 
