@@ -251,3 +251,18 @@ async fn one_type_serves_methods_that_are_named_at_run_time() {
     assert!(error.to_string().contains("times 4: the server has no method"), "{error}");
     assert_eq!(client.call(Any(5)).await.unwrap_err().kind(), Some(ErrorKind::NotFound));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_client_of_a_crowded_server_can_have_hundreds_of_calls_in_flight() {
+    let cluster = Cluster::simulated(3, 0.0);
+    let rig = Rig::new(&cluster, |router| router).await;
+    let crowd: Vec<_> = (0..260).map(|_| cluster.endpoint(3)).collect();
+    for pinged in join_all(crowd.iter().map(|it| it.ping(rig.server.local_addr()))).await {
+        pinged.unwrap();
+    }
+    let began = Instant::now();
+    for result in join_all((0..500).map(|_| rig.client.call(Sleep(1000)))).await {
+        result.unwrap();
+    }
+    assert!(began.elapsed() < ms(2000), "{:?}", began.elapsed());
+}

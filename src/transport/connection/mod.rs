@@ -21,7 +21,7 @@ use bytes::Bytes;
 use liveness::{Liveness, Verdict};
 use output::{Copies, Output};
 use quinn_proto::{
-    ConnectionError, ConnectionHandle, DatagramEvent, Dir, Endpoint, StreamEvent, Transmit,
+    ConnectionError, ConnectionHandle, DatagramEvent, Endpoint, StreamEvent, Transmit,
 };
 use rustls::pki_types::CertificateDer;
 pub(crate) use stats::PathStats;
@@ -62,6 +62,8 @@ pub(crate) struct Connection {
     endpoint: Endpoint,
     handle: ConnectionHandle,
     registration: Registration,
+    /// The limit on each kind of the peer's streams, while it has been told of fewer.
+    withheld_streams: [Option<u32>; 2],
     /// Datagrams for QUIC, and whether the last turn left others unread.
     batch: Vec<(Datagram, Instant)>,
     more_waiting: bool,
@@ -402,6 +404,7 @@ impl Connection {
             endpoint,
             handle,
             registration,
+            withheld_streams: [None; 2],
             batch: Vec::new(),
             more_waiting: false,
             timer: None,
@@ -434,11 +437,7 @@ impl Connection {
         }
         self.output.socket = self.registration.socket().clone();
         self.hints.join(&self.transport().company);
-        for (dir, count) in [(Dir::Bi, two_way), (Dir::Uni, one_way)] {
-            // quinn reports closed streams only once they are an eighth of the limit.
-            let count = if count == 0 { 0 } else { count.saturating_add(count / 7 + 2) };
-            self.quic.set_max_concurrent_streams(dir, count.into());
-        }
+        self.allow_streams(two_way, one_way);
         Ok(())
     }
 

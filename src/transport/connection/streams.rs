@@ -8,6 +8,12 @@ use quinn_proto::{Dir, ReadError, Side, StreamId, VarInt, WriteError};
 use super::Connection;
 use crate::Result;
 
+/// quinn's tables take memory for each stream that a peer may open, 140 KB at the default limits. So a
+/// port with more connections than `CROWD` allows a new one `FIRST_STREAMS` of each kind, and the rest
+/// once it uses half of those. That can cost its first burst a round trip.
+const CROWD: usize = 256;
+const FIRST_STREAMS: u32 = 32;
+
 /// A stream of some connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Stream(pub(super) StreamId);
@@ -51,7 +57,29 @@ impl Stream {
 impl Connection {
     /// The next stream that the peer opened, which may be readable already.
     pub(crate) fn accept(&mut self) -> Option<Stream> {
-        [Dir::Bi, Dir::Uni].into_iter().find_map(|dir| self.quic.streams().accept(dir)).map(Stream)
+        let id = [Dir::Bi, Dir::Uni].into_iter().find_map(|dir| self.quic.streams().accept(dir))?;
+        let dir = id.dir();
+        let is_needed = |_: &mut u32| {
+            self.quic.streams().remote_open_streams(dir) >= u64::from(FIRST_STREAMS / 2)
+        };
+        if let Some(count) = self.withheld_streams[dir as usize].take_if(is_needed) {
+            self.quic.set_max_concurrent_streams(dir, count.into());
+        }
+        Some(Stream(id))
+    }
+
+    /// Lets the peer have so many streams of each kind open.
+    pub(super) fn allow_streams(&mut self, two_way: u32, one_way: u32) {
+        let is_crowded = self.registration.port.admitted() > CROWD;
+        for (dir, count) in [(Dir::Bi, two_way), (Dir::Uni, one_way)] {
+            // quinn reports closed streams only once they are an eighth of the limit.
+            let mut count = if count == 0 { 0 } else { count.saturating_add(count / 7 + 2) };
+            if is_crowded && count > FIRST_STREAMS {
+                self.withheld_streams[dir as usize] = Some(count);
+                count = FIRST_STREAMS;
+            }
+            self.quic.set_max_concurrent_streams(dir, count.into());
+        }
     }
 
     /// The first one-way stream that the peer opens.

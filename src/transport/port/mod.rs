@@ -182,8 +182,13 @@ impl Port {
 
     /// Whether it has as many connections as it may.
     pub(super) fn is_full(&self) -> bool {
-        let Role::Listening { routes, .. } = &self.role else { return false };
-        lock(routes).admitted() >= self.transport.settings.max_connections
+        self.admitted() >= self.transport.settings.max_connections
+    }
+
+    /// How many connections it has accepted and still has.
+    pub(super) fn admitted(&self) -> usize {
+        let Role::Listening { routes, .. } = &self.role else { return 0 };
+        lock(routes).admitted()
     }
 
     fn sort(self: &Arc<Self>, datagrams: &mut Vec<Datagram>) {

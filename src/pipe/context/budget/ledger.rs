@@ -9,7 +9,7 @@
 //! - A peer whose messages lie unread cannot return their credit. So the last eighth of what can be
 //!   lent goes out only in thin slices, and some is left however many connections are stuck.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::pipe::proto::{Demand, Terms};
 
@@ -27,6 +27,15 @@ pub(super) struct Ledger {
     next_id: u64,
     /// The credit that all connections hold.
     lent: u64,
+    /// How many connections are not adjustable, and the credit that those hold.
+    fixed_count: u64,
+    fixed_held: u64,
+    /// The connections that want more than the even share, and those that hold less than their
+    /// targets. A change visits only these, since a server may have thousands that are idle.
+    eager: BTreeSet<u64>,
+    short: BTreeSet<u64>,
+    /// The even share that the targets were set with.
+    even_in_targets: u64,
     /// What waits outside any credit, as last measured.
     outside_credit: u64,
     /// Into how many parts the even quarter is split: a power of two, so that it seldom changes.
@@ -54,6 +63,11 @@ impl Ledger {
             loans: BTreeMap::new(),
             next_id: 0,
             lent: 0,
+            fixed_count: 0,
+            fixed_held: 0,
+            eager: BTreeSet::new(),
+            short: BTreeSet::new(),
+            even_in_targets: 0,
             outside_credit: 0,
             even_parts: 1,
             changed: Vec::new(),
@@ -69,40 +83,53 @@ impl Ledger {
         let terms = Terms { granted: 0, target: held, heard: 0 };
         self.loans.insert(id, Loan { held, terms, demand: Demand::default(), adjustable: false });
         self.lent += held;
-        self.rebalance();
+        self.fixed_count += 1;
+        self.fixed_held += held;
+        self.rebalance(id);
         (id, held)
     }
 
     /// Takes back all that a connection held.
     pub(super) fn remove(&mut self, id: u64) {
-        self.lent -= self.loans.remove(&id).map_or(0, |loan| loan.held);
+        let Some(loan) = self.loans.remove(&id) else { return };
+        self.lent -= loan.held;
+        if !loan.adjustable {
+            self.fixed_count -= 1;
+            self.fixed_held -= loan.held;
+        }
+        self.eager.remove(&id);
+        self.short.remove(&id);
         // It shrinks later than it grows, so that a count that hovers does not flood all peers
         // with notices.
         let count = self.loans.len() as u64;
         if count * 8 <= self.even_parts * 3 {
             self.even_parts = count.next_power_of_two();
         }
-        self.rebalance();
+        self.rebalance(id);
     }
 
     /// The peer of connection `id` takes notices.
     pub(super) fn make_adjustable(&mut self, id: u64) {
-        if let Some(loan) = self.loans.get_mut(&id) {
+        if let Some(loan) = self.loans.get_mut(&id).filter(|loan| !loan.adjustable) {
             loan.adjustable = true;
-            self.rebalance();
+            self.fixed_count -= 1;
+            self.fixed_held -= loan.held;
+            self.rebalance(id);
         }
     }
 
     /// Takes in a peer's notice, whose return of credit has been checked.
     pub(super) fn set_demand(&mut self, id: u64, demand: Demand) {
-        let Some(loan) = self.loans.get_mut(&id).filter(|loan| loan.demand != demand) else {
+        let Some(loan) =
+            self.loans.get_mut(&id).filter(|loan| loan.adjustable && loan.demand != demand)
+        else {
             return;
         };
         let returned = demand.returned.wrapping_sub(loan.demand.returned);
         loan.held -= returned;
         loan.demand = demand;
         self.lent -= returned;
-        self.rebalance();
+        self.rebalance(id);
     }
 
     /// Brings a connection's credit toward its target, as far as what is free allows.
@@ -122,6 +149,9 @@ impl Ledger {
         loan.held = allowed;
         loan.terms.granted = loan.terms.granted.wrapping_add(allowed - held);
         self.lent += allowed - held;
+        if allowed == target {
+            self.short.remove(&id);
+        }
         self.changed.push(id);
     }
 
@@ -142,12 +172,20 @@ impl Ledger {
         std::mem::take(&mut self.changed)
     }
 
-    /// Sets every connection's target, and tops up those that are below theirs.
-    fn rebalance(&mut self) {
+    /// Sets the targets after a change of connection `cause`, and tops up those that are below theirs.
+    fn rebalance(&mut self, cause: u64) {
         let even = self.even_share();
+        let mut affected: Vec<u64> = if std::mem::replace(&mut self.even_in_targets, even) == even {
+            self.eager.iter().copied().chain([cause]).collect()
+        } else {
+            self.loans.keys().copied().collect()
+        };
+        affected.retain(|id| self.loans.get(id).is_some_and(|loan| loan.adjustable));
+        self.eager =
+            affected.iter().copied().filter(|id| self.loans[id].demand.wanted > even).collect();
         let cap = self.cap_on_wants();
-        let mut short = Vec::new();
-        for (&id, loan) in self.loans.iter_mut().filter(|(_, loan)| loan.adjustable) {
+        for id in affected {
+            let loan = self.loans.get_mut(&id).expect("it was just found");
             let wanted = loan.demand.wanted;
             let terms = Terms { target: wanted.min(cap).max(even), heard: wanted, ..loan.terms };
             if terms != loan.terms {
@@ -155,9 +193,12 @@ impl Ledger {
                 self.changed.push(id);
             }
             if loan.held < terms.target {
-                short.push((loan.held, id));
+                self.short.insert(id);
+            } else {
+                self.short.remove(&id);
             }
         }
+        let mut short: Vec<_> = self.short.iter().map(|&id| (self.loans[&id].held, id)).collect();
         // The poorest go first, in case there is not enough for all.
         short.sort_unstable();
         for (_, id) in short {
@@ -168,12 +209,11 @@ impl Ledger {
     /// The most that a connection gets by wanting it, such that all targets fit together.
     fn cap_on_wants(&self) -> u64 {
         let even = self.even_share();
+        let modest = self.loans.len() as u64 - self.fixed_count - self.eager.len() as u64;
         let sum_with = |cap: u64| {
-            let target = |loan: &Loan| match loan.adjustable {
-                true => loan.demand.wanted.min(cap).max(even),
-                false => loan.held,
-            };
-            self.loans.values().map(target).fold(0, u64::saturating_add)
+            let targets =
+                self.eager.iter().map(|id| self.loans[id].demand.wanted.min(cap).max(even));
+            targets.fold(self.fixed_held + modest * even, u64::saturating_add)
         };
         let room = self.most_of(self.lendable());
         let mut cap = self.most_on_long_path;
@@ -188,10 +228,8 @@ impl Ledger {
     /// peers share half of the budget. The first gets half of that, and each later one an eighth of
     /// what is left.
     fn first_credit(&self) -> u64 {
-        let fixed = self.loans.values().filter(|loan| !loan.adjustable);
-        let fixed: u64 = fixed.map(|loan| loan.held).sum();
-        let left = (self.total / 2).saturating_sub(fixed);
-        let share = if fixed == 0 { left / 2 } else { left / 8 };
+        let left = (self.total / 2).saturating_sub(self.fixed_held);
+        let share = if self.fixed_held == 0 { left / 2 } else { left / 8 };
         let free = self.free();
         share.min(self.most_of(free) / 2).max(free / SLICES)
     }
