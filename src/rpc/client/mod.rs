@@ -85,7 +85,7 @@ impl Client {
     /// A client for a handler's nested calls, which end no later than the call being handled.
     ///
     /// They do not wait for room on a full connection, which the calls that wait for them may be
-    /// filling, but fail with [`ErrorKind::Overloaded`].
+    /// filling, but fail with [`Overloaded`](crate::ErrorKind::Overloaded).
     #[must_use]
     pub fn with_context<S>(&self, context: &Context<S>) -> Self {
         let deadline = self.deadline.into_iter().chain(context.deadline().map(Instant::from)).min();
