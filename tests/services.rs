@@ -52,6 +52,12 @@ async fn until_served(metrics: &str, text: &str) {
     until(async || get(metrics, "/metrics").await.contains(text)).await;
 }
 
+async fn skipped(metrics: &str) -> u32 {
+    let text = get(metrics, "/metrics").await;
+    let (_, rest) = text.split_once("credential_reloads_total{outcome=\"skipped\"} ").unwrap();
+    rest.lines().next().unwrap().parse().unwrap()
+}
+
 #[tokio::test]
 async fn bench_spreads_its_calls_over_the_replicas_that_answer() {
     let sandbox = Sandbox::new();
@@ -131,6 +137,12 @@ async fn a_server_skips_a_mismatched_pair_and_then_takes_up_its_renewed_files() 
     write("ca.pem", &(old_ca.pem() + &new_ca.pem()));
     write("node.key", &new.key);
     until(async || ping(new_ca.node("client.test", 3)).await.is_ok()).await;
+
+    // A list in the CA file that cannot be used does not pass for no list.
+    let forged = Authority::new("new").revoke(1, &[]).pem().unwrap();
+    let before = skipped(&metrics).await;
+    write("ca.pem", &(new_ca.pem() + &forged));
+    until(async || skipped(&metrics).await > before).await;
 
     server.signal(Signal::TERM);
     let log = server.wait().await.stderr;

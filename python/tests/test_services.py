@@ -5,7 +5,7 @@ import time
 
 import pytest
 import tensorduct as td
-from processes import COMMAND, run
+from processes import COMMAND, run, running, script
 from tensorduct import aio
 
 ANY_PORT = "127.0.0.1:0"
@@ -42,7 +42,7 @@ def test_calls_spread_over_replicas_and_leave_those_that_are_not_ready(endpoint)
     assert {client.call("who") for _ in range(20)} == {2}
     with pytest.raises(td.InvalidInput, match="not ready"):
         servers[2].set_health("unready")
-    with pytest.raises(td.InvalidInput, match="service of those"):
+    with pytest.raises(td.InvalidInput, match="pass `service` to those"):
         td.rpc.Client(endpoint, replicas, service="other")
 
 
@@ -156,3 +156,57 @@ def test_metrics_are_served_once_and_cover_what_was_running_before():
     assert f"tensorduct_rpc_client_calls_total{{{labels}}} 1\n" in result.stdout
     assert 'tensorduct_connections{role="client"} 1\n' in result.stdout
     assert "AlreadyExists" in result.stderr
+
+
+STOPS_ON_SIGTERM = {
+    "threads": """
+        import os, signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        def stop(_):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.3)
+            return "finished"
+        with td.Endpoint() as endpoint, td.rpc.serve(endpoint, "127.0.0.1:0", {"stop": stop}) as it:
+            print(it.address, flush=True)
+            it.wait()
+        """,
+    "asyncio": """
+        import asyncio, os, signal
+        from tensorduct import aio
+        async def stop(_):
+            os.kill(os.getpid(), signal.SIGTERM)
+            await asyncio.sleep(0.3)
+            return "finished"
+        async def main():
+            told = asyncio.Event()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
+            async with aio.Endpoint() as endpoint:
+                async with await aio.rpc.serve(endpoint, "127.0.0.1:0", {"stop": stop}) as it:
+                    print(it.address, flush=True)
+                    await told.wait()
+        asyncio.run(main())
+        """,
+}
+
+
+@pytest.mark.parametrize("kind", STOPS_ON_SIGTERM)
+def test_a_server_that_is_told_to_stop_finishes_its_calls(endpoint, kind):
+    with running(script(STOPS_ON_SIGTERM[kind])) as server:
+        client = td.rpc.Client(endpoint, server.stdout.readline().strip())
+        assert client.call("stop") == "finished"
+        assert server.wait(60) == 0
+
+
+def test_mistakes_in_layers_headers_and_addresses_are_named(endpoint):
+    def undecorated(_):
+        yield
+
+    with pytest.raises(td.InvalidInput, match="contextmanager"):
+        td.rpc.serve(endpoint, ANY_PORT, {}, layers=[undecorated])
+    for address, keywords, words in [
+        ("127.0.0.1:1", {"layers": check_token}, "are a list"),
+        ("127.0.0.1:1", {"headers": [("a", "b")]}, "are a dict"),
+        (["127.0.0.1:1"], {}, "pass Replicas"),
+    ]:
+        with pytest.raises(td.InvalidInput, match=words):
+            td.rpc.Client(endpoint, address, **keywords)

@@ -9,6 +9,7 @@ use std::{
 use super::{
     ClusterKey, Material, file,
     follow::{Followed, lasting_path},
+    material::BadLists,
     pem,
     revocation::RevocationList,
 };
@@ -105,6 +106,7 @@ impl Credentials {
             pem::Input::new("the certificate chain", cert_chain.as_ref())?,
             pem::Input::new("the private key", key.as_ref())?,
             pem::Input::new("the CA", ca.as_ref())?,
+            BadLists::Ignore,
         )?;
         Ok(Self::new(None, material))
     }
@@ -125,7 +127,7 @@ impl Credentials {
             [Some(cert), Some(key), Some(ca)] => Some(Base::PemFiles([cert, key, ca])),
             _ => None,
         };
-        Ok(Self::new(base, Material::from_pem_files(paths)?))
+        Ok(Self::new(base, Material::from_pem_files(paths, BadLists::Ignore)?))
     }
 
     /// Also refuses the certificates that `lists` revoke: any number of revocation lists in PEM, or
@@ -203,7 +205,9 @@ impl Recipe {
         let base = match &self.base {
             Base::Fixed(material) => material.clone(),
             Base::KeyFile(path) => Material::from_key_file(path)?,
-            Base::PemFiles(paths) => Material::from_pem_files(paths.each_ref().map(|it| &**it))?,
+            Base::PemFiles(paths) => {
+                Material::from_pem_files(paths.each_ref().map(|it| &**it), BadLists::Fail)?
+            }
         };
         self.add_to(base)
     }

@@ -39,6 +39,15 @@ enum Presented {
     Certificate { certified: Arc<CertifiedKey>, secret: Arc<Zeroizing<[u8; 32]>> },
 }
 
+/// What to do if the CA's input holds a revocation list that cannot be used.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum BadLists {
+    /// At the start, since the first release took such an input.
+    Ignore,
+    /// At a change, which would otherwise let in the peers that earlier lists keep out.
+    Fail,
+}
+
 /// Making it.
 impl Material {
     pub(super) fn from_key(key: ClusterKey) -> Self {
@@ -50,15 +59,25 @@ impl Material {
         others.into_iter().try_fold(Self::from_key(first), Self::trusting)
     }
 
-    pub(super) fn from_pem_files([cert, key, ca]: [&Path; 3]) -> Result<Self> {
+    pub(super) fn from_pem_files([cert, key, ca]: [&Path; 3], bad_lists: BadLists) -> Result<Self> {
         let read = |path: &Path, what| {
             let bytes = file::read(path, what, MAX_PEM_BYTES)?;
             pem::Input::new(format!("the {what} file {path:?}"), &bytes)
         };
-        Self::from_pem(read(cert, "certificate")?, read(key, "private key")?, read(ca, "CA")?)
+        Self::from_pem(
+            read(cert, "certificate")?,
+            read(key, "private key")?,
+            read(ca, "CA")?,
+            bad_lists,
+        )
     }
 
-    pub(super) fn from_pem(chain: pem::Input, key: pem::Input, ca: pem::Input) -> Result<Self> {
+    pub(super) fn from_pem(
+        chain: pem::Input,
+        key: pem::Input,
+        ca: pem::Input,
+        bad_lists: BadLists,
+    ) -> Result<Self> {
         let (certified, secret) = pem::certified_key(&chain, &key, &ca, &provider())?;
         let material = Self {
             presented: Presented::Certificate {
@@ -67,11 +86,13 @@ impl Material {
             },
             trust: Arc::new(Trust::authorities(ca.roots()?.into(), Vec::new())?),
         };
-        // The first release took any list in a CA file, and read none.
         let with_lists = RevocationList::all_in(&ca).and_then(|lists| match lists.is_empty() {
             true => Ok(material.clone()),
             false => material.clone().revoking(ca.name(), lists),
         });
+        if bad_lists == BadLists::Fail {
+            return with_lists;
+        }
         Ok(with_lists.unwrap_or_else(|error| {
             tracing::warn!(target: LOG_TARGET, %error, "the CA's revocation lists are ignored");
             material
@@ -106,7 +127,7 @@ impl Material {
         {
             return Err(Error::invalid(format!(
                 "{name} holds a revocation list that has the name of this node's CA, but that this \
-                 CA does not vouch for ({error:?})"
+                 CA does not vouch for ({error:?}); remove it if it is an earlier CA's"
             )));
         }
         Ok(self)

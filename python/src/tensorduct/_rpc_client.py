@@ -10,7 +10,7 @@ from ._cluster import AddressLike, target
 from ._endpoint import BaseEndpoint
 from ._errors import KINDS, Error, InvalidInput
 from ._replicas import Replicas
-from ._rpc_common import ApplicationError, current_call, header_pairs
+from ._rpc_common import ApplicationError, checked_layers, current_call, header_pairs
 
 DEFAULT_TIMEOUT = 30.0
 
@@ -49,16 +49,18 @@ class BaseClient:
         around the whole of that call.
         """
         self._address: str | None = None
+        if isinstance(address, list):
+            raise InvalidInput("for several servers, pass Replicas(endpoint, addresses)")
         if not isinstance(address, Replicas):
             self._native = _native.RpcClient(endpoint._native, target(address), service)
             self._address = target(address)[0]
         elif service is not None or address._endpoint is not endpoint._native:
-            raise InvalidInput("a client of replicas has the endpoint and the service of those")
+            raise InvalidInput("use the endpoint of the Replicas, and pass `service` to those")
         else:
             self._native = address._native.client()
         self._timeout = timeout
         self._headers = dict(header_pairs(headers or {}))
-        self._layers = list(layers)
+        self._layers = checked_layers(layers)
 
     @contextlib.contextmanager
     def _calling(

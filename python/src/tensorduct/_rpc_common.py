@@ -86,11 +86,26 @@ def current_call() -> _native.Call | None:
 
 def header_pairs(headers: Mapping[str, str]) -> list[tuple[str, str]]:
     """Headers as the native module takes them, with their names in lower case."""
+    if not isinstance(headers, Mapping):
+        raise InvalidInput(f"headers are a dict, not a {type(headers).__name__}")
     for name, value in headers.items():
         if not isinstance(name, str) or not isinstance(value, str):
             kinds = f"{type(name).__name__} and {type(value).__name__}"
             raise InvalidInput(f"a header's name and value are both str, not {kinds}")
     return [(name.lower(), value) for name, value in headers.items()]
+
+
+def checked_layers(layers: Sequence[Callable[..., Any]]) -> list[Callable[..., Any]]:
+    """`layers` as a list, unless one of them cannot be a layer."""
+    if not isinstance(layers, Sequence):
+        raise InvalidInput(f"layers are a list, not a {type(layers).__name__}")
+    for layer in layers:
+        if not callable(layer) or is_streaming(layer):
+            raise InvalidInput(
+                f"the layer {layer!r} returns no context manager; "
+                "decorate a generator with @contextlib.contextmanager"
+            )
+    return list(layers)
 
 
 def inside(layers: Sequence[ServerLayer]) -> contextlib.AbstractContextManager[Any]:

@@ -7,6 +7,7 @@ as a list, and a dataclass as a dict.
 
 import contextlib
 import inspect
+import sys
 import threading
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -154,8 +155,9 @@ class Server(Closing):
         self._native.close(grace).run(None)
 
     def _abandon(self) -> None:
+        # `sys.exit` is how a handler of SIGTERM stops a service, whose calls must then finish.
         with contextlib.suppress(TimeoutError):
-            self.close(0)
+            self.close(None if isinstance(sys.exception(), SystemExit) else 0)
 
     def _work(self) -> None:
         _exit.spare_handler_thread()
@@ -212,6 +214,7 @@ def serve(
     for name, handler in methods.items():
         if inspect.iscoroutinefunction(handler) or inspect.isasyncgenfunction(handler):
             raise InvalidInput(f"the handler of {name!r} is async; use tensorduct.aio.rpc.serve")
+    layers = _rpc_common.checked_layers(layers)
     settings = {"max_calls": max_calls, "max_bytes": max_bytes, "health": health}
     future = _rpc_common.start_server(endpoint, address, methods, service, workers, settings)
     return Server(future.run(None), methods, workers, layers)

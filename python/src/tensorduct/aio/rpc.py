@@ -202,6 +202,7 @@ async def serve(
     for name, handler in methods.items():
         if inspect.isgeneratorfunction(handler):
             raise InvalidInput(f"the handler of {name!r} serves a stream, so it must be async")
+    layers = _rpc_common.checked_layers(layers)
     settings = {"max_calls": max_calls, "max_bytes": max_bytes, "health": health}
     future = _rpc_common.start_server(endpoint, address, methods, service, max_calls, settings)
     return Server(await run(future), methods, layers)

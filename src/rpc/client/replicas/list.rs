@@ -78,12 +78,11 @@ impl List {
         let condition = replica.condition();
         let state = condition.state();
         let error = match condition.service {
-            Service::Unconnected(last) => self
-                .pool
-                .endpoint
-                .connect_setback(&address)
-                .or(last)
-                .or_else(|| Some(Error::unreachable(&address, None))),
+            Service::Unconnected(last) => {
+                self.pool.endpoint.connect_setback(&address).or(last).or_else(|| {
+                    Some(Error::unreachable(&address, None).context("still connecting"))
+                })
+            }
             Service::Absent(error) => Some(error),
             Service::Offered(_) | Service::Withdrawn => None,
         };
