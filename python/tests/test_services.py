@@ -127,7 +127,8 @@ def test_credentials_are_replaced_and_a_peer_is_disconnected(endpoint, key_file,
         (tmp_path / "new.key").write_text((tmp_path / "new.key").read_text() + both)
         newcomer.set_credentials(tmp_path / "new.key")
         pipe = newcomer.connect(listener.address)
-        assert listener.accept().peer.key_fingerprint == fingerprint
+        accepted = listener.accept()
+        assert accepted.peer.key_fingerprint == fingerprint
 
         assert (endpoint.disconnect("nobody"), endpoint.disconnect(fingerprint)) == (0, 1)
         with pytest.raises(td.Refused, match="disconnected"):
