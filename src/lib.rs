@@ -8,6 +8,12 @@ mod barrier;
 #[cfg(feature = "rpc")]
 mod budget;
 mod cluster;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+// Without the feature no device can be opened, so the code that moves tensors needs no conditions.
+#[cfg(not(feature = "cuda"))]
+#[allow(dead_code, unreachable_pub)]
+mod cuda;
 mod error;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

@@ -110,14 +110,14 @@ def test_a_tensor_is_made_from_bytes_and_can_be_pickled():
         td.Tensor(b"", float, [0])
 
 
-class OnGpu:
-    device = "cuda:1"
+class OnAnotherDevice:
+    device = "xpu:1"
 
     def __dlpack__(self, **_):
         raise AssertionError("it must not be exported")
 
     def __dlpack_device__(self):
-        return 2, 1
+        return 14, 1
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ class OnGpu:
         (np.zeros(2, np.complex128), "complex128"),
         (np.array(["a"]), "dtypes"),
         (np.zeros(2, ">f4"), "byte order"),
-        (OnGpu(), "on the device cuda:1"),
+        (OnAnotherDevice(), "on the device xpu:1"),
         (torch.zeros(2, device="meta"), "meta"),
         (torch.zeros(2).to_sparse(), "layout"),
         (torch.tensor([1j]).conj().imag, "resolve_neg"),

@@ -110,6 +110,7 @@ impl Group {
         let tensors = tensors.into_vec();
         let verdict = check_unmarked(&tensors);
         let (loan, source) = Loan::reading(tensors);
+        let verdict = verdict.and(loan.mirrors.check());
         self.message(Some(to), Purpose::Ordinary, loan, |caller| {
             verdict?;
             self.check_elements(&describe(&source), None)?;
@@ -162,7 +163,7 @@ impl Group {
         kind: Kind,
         mut tensors: Vec<Described>,
         source: Source,
-        loan: Loan<'a>,
+        mut loan: Loan<'a>,
         verdict: Result<()>,
         checks_state: bool,
     ) -> Operation<'a> {
@@ -171,6 +172,7 @@ impl Group {
             && matches!(kind.reduction(), Some(ReduceOp::Sum | ReduceOp::Mean));
         let feedback = self.feedback.clone().filter(|_| is_lossy_sum);
         let verdict = verdict
+            .and_then(|()| loan.mirrors.check())
             .and_then(|()| self.check_elements(&tensors, kind.reduction()))
             .and_then(|()| match &roster {
                 Ok(roster) => check_ranks(kind, tensors.len(), roster),
@@ -195,15 +197,13 @@ impl Group {
         let mut call =
             Collective { signature, problem: None, checks_state, source, feedback, caller };
         let Err(error) = verdict else {
-            self.membership.request(Request::Collective(call));
+            self.membership.request_after(loan.mirrors.download(), Request::Collective(call));
             let purpose = if roster.is_ok() { Purpose::Ordinary } else { Purpose::FirstSync };
             return Operation::new(&self.membership, kind.label(), reply, loan, purpose);
         };
 
         // The others' calls may be valid, so this one takes its turn, and they learn why it failed.
-        call.source = Source::frozen(Default::default());
-        call.feedback = None;
-        call.problem = Some(error.to_string());
+        call.spoil(&error);
         drop((loan, reply));
         if roster.is_ok() {
             self.membership.request(Request::Collective(call));
@@ -215,7 +215,7 @@ impl Group {
         &self,
         other: Option<u32>,
         purpose: Purpose,
-        loan: Loan<'static>,
+        mut loan: Loan<'static>,
         request: impl FnOnce(Caller) -> Result<Request>,
     ) -> Operation<'static> {
         let (caller, reply) = self.caller();
@@ -231,7 +231,7 @@ impl Group {
         });
         let label = if matches!(purpose, Purpose::Receive(_)) { "recv" } else { "send" };
         match request {
-            Ok(request) => self.membership.request(request),
+            Ok(request) => self.membership.request_after(loan.mirrors.download(), request),
             Err(error) => return Operation::failed(&self.membership, label, error),
         }
         Operation::new(&self.membership, label, reply, loan, purpose)

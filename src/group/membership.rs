@@ -16,7 +16,7 @@ use super::{
     protocol::SERVICE_PREFIX,
     request::{Ending, Request, Roster},
 };
-use crate::{Address, Endpoint, Error, ErrorKind, Result, sync::lock};
+use crate::{Address, Endpoint, Error, ErrorKind, Result, cuda::Copies, sync::lock};
 
 /// A member without a quorum waits for this many liveness timeouts, so an outage must last one more
 /// than that to end the group. It waits at least long enough to dial everyone again.
@@ -95,6 +95,14 @@ impl Membership {
 
     pub(super) fn request(&self, request: Request) {
         self.command(Command::Request(request));
+    }
+
+    /// The same, if the request's tensors may still be coming from a GPU by `copies`.
+    pub(super) fn request_after(&self, copies: Option<Copies>, request: Request) {
+        match copies {
+            Some(copies) => self.command(Command::AfterCopies(copies, request)),
+            None => self.request(request),
+        }
     }
 
     pub(super) fn roster(&self) -> Option<Roster> {

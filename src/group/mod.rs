@@ -42,6 +42,7 @@ mod handle;
 mod loan;
 mod member;
 mod membership;
+mod mirrors;
 mod net;
 mod operation;
 mod protocol;

@@ -32,6 +32,7 @@ use crate::{
 /// them, so the members stay in step. In an elastic group they then hold all of the input or all of
 /// the result. In a fixed one they may hold some of each. A dropped [`recv`](super::Group::recv) takes
 /// no message. A newcomer that drops its first [`sync`](super::Group::sync) leaves the group.
+/// With tensors on a GPU, dropping it blocks until their copies to or from the host have ended.
 #[must_use = "an operation that is dropped goes on, but its outcome and its result are lost"]
 pub struct Operation<'a> {
     membership: Arc<Membership>,
@@ -112,19 +113,23 @@ impl Future for Operation<'_> {
             let ended =
                 |_| Reply { roster: None, result: Err(this.membership.status.ending().error()) };
             let mut reply = ready!(reply.poll_unpin(cx)).unwrap_or_else(ended);
-            let staged = reply.result.as_mut().map(|done| std::mem::take(&mut done.staged));
-            this.loan.end(staged.unwrap_or_default());
+            match &mut reply.result {
+                Ok(done) => this.loan.end(std::mem::take(&mut done.staged), done.wrote_in_place),
+                Err(_) => this.loan.end(Vec::new(), false),
+            }
             this.state = State::Answered(reply);
         }
         if this.loan.copy_some() {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
+        let copied = ready!(this.loan.mirrors.poll_copies(cx));
         let State::Answered(Reply { roster, result }) =
             std::mem::replace(&mut this.state, State::Returned)
         else {
             panic!("an operation was polled after it had returned");
         };
+        let result = copied.and(result);
         this.report(result.as_ref().map_or_else(|error| label_of(error.kind()), |_| "ok"));
         match (this.purpose, roster) {
             (Purpose::FirstSync, _) if result.is_err() => this.membership.request(Request::Leave),
@@ -151,7 +156,7 @@ impl Drop for Operation<'_> {
         };
         self.report("cancelled");
         if answer.is_some() {
-            self.loan.end(Vec::new());
+            self.loan.end(Vec::new(), false);
         }
         self.membership.request(match (self.purpose, answer.map(|reply| reply.result)) {
             (Purpose::FirstSync, _) => Request::Leave,

@@ -73,6 +73,7 @@ pub(super) struct Done {
     pub(super) received: Vec<Tensor>,
     /// What to copy over the caller's tensors, unless they were written in place.
     pub(super) staged: Vec<TensorMut>,
+    pub(super) wrote_in_place: bool,
 }
 
 /// The ranks in one view.
@@ -99,6 +100,15 @@ impl Caller {
 
     pub(super) fn answer(self, roster: Option<Roster>, result: Result<Done>) {
         let _ = self.reply.send(Reply { roster, result });
+    }
+}
+
+impl Collective {
+    /// Makes it a call that takes its turn, and fails for all because of `error`.
+    pub(super) fn spoil(&mut self, error: &Error) {
+        self.source = Source::frozen(Default::default());
+        self.feedback = None;
+        self.problem = Some(error.to_string());
     }
 }
 

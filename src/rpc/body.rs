@@ -11,7 +11,7 @@ use serde::{
     ser,
 };
 
-use crate::{DType, Error, ErrorKind, Message, Result, Tensor};
+use crate::{DType, Error, ErrorKind, Message, Result, Tensor, TensorMut};
 
 /// A longer body travels as the message's last tensor, which no limit on metadata can refuse.
 const MAX_METADATA_BODY: usize = 4096;
@@ -84,6 +84,27 @@ pub(crate) fn decode<T: DeserializeOwned>(message: Message, start: usize) -> Res
         return Err(Error::protocol("stray bytes follow the body"));
     }
     with_tensors(tensors, || rmp_serde::from_slice(body)).0.map_err(failed)
+}
+
+/// The same message, with the tensors that its body names copied into `buffers`.
+pub(crate) async fn copy_into(
+    message: Message,
+    start: usize,
+    buffers: Vec<TensorMut>,
+) -> Result<Message> {
+    let metadata = message.metadata().clone();
+    let mut tensors: Vec<_> = message.into_tensors().map(|(_, tensor)| tensor).collect();
+    let named = tensors
+        .len()
+        .saturating_sub(usize::from(metadata.get(start) == Some(&BODY_IS_LAST_TENSOR)));
+    if named != buffers.len() {
+        let text = format!("{} buffers were given for the reply's {named} tensors", buffers.len());
+        return Err(Error::invalid(text));
+    }
+    for (tensor, buffer) in tensors.iter_mut().zip(buffers) {
+        *tensor = tensor.copy_into(buffer).await?.freeze();
+    }
+    Ok(tensors.into_iter().map(|tensor| ("", tensor)).collect::<Message>().with_metadata(metadata))
 }
 
 fn with_tensors<T>(tensors: Vec<Tensor>, work: impl FnOnce() -> T) -> (T, Vec<Tensor>) {

@@ -44,9 +44,9 @@ const HAS_HEADERS: u8 = 0x80;
 pub(super) struct Answer {
     pub(super) kind: AnswerKind,
     pub(super) headers: Headers,
-    message: Message,
+    pub(super) message: Message,
     /// Where the body starts in the message's metadata.
-    body: usize,
+    pub(super) body: usize,
 }
 
 #[derive(Debug)]

@@ -4,7 +4,7 @@ use bytemuck::allocation::{cast_vec, try_zeroed_vec};
 use bytes::BytesMut;
 
 use super::{Element, foreign::Foreign, spare::Reusable};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, cuda::DeviceBytes};
 
 /// Less than this is zeroed in a microsecond, which is not worth a lock that all threads share.
 const LEAST_REUSED: usize = 64 << 10;
@@ -21,6 +21,8 @@ pub(super) enum Buffer {
     Bytes(BytesMut),
     Reusable(Reusable),
     Foreign(Foreign),
+    /// Exactly one tensor's bytes, which the host cannot reach.
+    Device(DeviceBytes),
 }
 
 impl Buffer {
@@ -53,6 +55,7 @@ impl Buffer {
             Self::Bytes(bytes) => bytes,
             Self::Reusable(memory) => memory.bytes(),
             Self::Foreign(foreign) => foreign.bytes(),
+            Self::Device(_) => unreachable!("the caller has seen that it is on the host"),
         }
     }
 
@@ -65,6 +68,7 @@ impl Buffer {
             Self::Bytes(bytes) => bytes,
             Self::Reusable(memory) => memory.bytes_mut(),
             Self::Foreign(foreign) => foreign.bytes_mut(),
+            Self::Device(_) => unreachable!("the caller has seen that it is on the host"),
         }
     }
 }

@@ -5,6 +5,7 @@
 use std::{fmt, ptr::NonNull, sync::Arc};
 
 use super::TensorMut;
+use crate::cuda::DeviceBytes;
 
 /// A tensor whose bytes are lent out. It cannot be read or written until every part is dropped.
 pub(crate) struct Loan(Arc<TensorMut>);
@@ -16,11 +17,18 @@ pub(crate) struct LentBytes {
     bytes: NonNull<[u8]>,
 }
 
+/// The same, wherever the tensor lies.
+#[derive(Debug)]
+pub(crate) enum Lent {
+    Host(LentBytes),
+    Device(DeviceBytes),
+}
+
 // SAFETY: It stands for a `&mut [u8]` and an `Arc<TensorMut>`, which are both `Send`.
 unsafe impl Send for LentBytes {}
 
 impl Loan {
-    /// The loan, and all of the tensor's bytes.
+    /// The loan, and all the bytes of a tensor that is on the host.
     pub(crate) fn new(tensor: TensorMut) -> (Self, LentBytes) {
         let mut tensor = Arc::new(tensor);
         let unique = Arc::get_mut(&mut tensor).expect("the Arc is new");
@@ -28,10 +36,29 @@ impl Loan {
         (Self(tensor.clone()), LentBytes { tensor, bytes })
     }
 
+    /// The same for any tensor. One on a GPU can be reclaimed while its parts are still in use.
+    pub(crate) fn anywhere(tensor: TensorMut) -> (Self, Lent) {
+        if let Some(bytes) = tensor.device_bytes().cloned() {
+            return (Self(Arc::new(tensor)), Lent::Device(bytes));
+        }
+        let (loan, bytes) = Self::new(tensor);
+        (loan, Lent::Host(bytes))
+    }
+
     /// The tensor, unless some part of it is still lent.
     pub(crate) fn reclaim(self) -> Option<TensorMut> {
         // This also makes the writes of the threads that dropped the parts visible here.
         Arc::into_inner(self.0)
+    }
+}
+
+impl Lent {
+    /// As [`LentBytes::split_to`].
+    pub(crate) fn split_to(&mut self, len: usize) -> Self {
+        match self {
+            Self::Host(bytes) => Self::Host(bytes.split_to(len)),
+            Self::Device(bytes) => Self::Device(bytes.split_to(len)),
+        }
     }
 }
 

@@ -8,6 +8,7 @@ compile_error!(
 mod array;
 mod available;
 mod buffer;
+mod copy;
 mod dtype;
 mod element;
 mod encoding;
@@ -16,6 +17,8 @@ mod foreign;
 mod gradual;
 mod loan;
 mod mutable;
+#[cfg(feature = "cuda")]
+mod on_device;
 #[cfg(feature = "kv")]
 mod pieces;
 mod released;
@@ -36,7 +39,7 @@ pub use element::{Element, F8E4M3, F8E5M2};
 pub use encoding::Encoding;
 #[cfg(feature = "group")]
 pub(crate) use encoding::to_bf16;
-pub(crate) use loan::{LentBytes, Loan};
+pub(crate) use loan::{Lent, Loan};
 pub use mutable::TensorMut;
 pub use released::Released;
 pub(crate) use reservation::Reservation;

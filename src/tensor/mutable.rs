@@ -5,7 +5,7 @@ use std::fmt;
 use super::{
     DType, Element, Tensor, TensorSpec, buffer::Buffer, element, foreign::Foreign, storage::Storage,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, cuda::DeviceBytes};
 
 /// A tensor with one owner, who can write to it and then [`freeze`](Self::freeze) it.
 ///
@@ -108,9 +108,29 @@ impl TensorMut {
         &self.spec
     }
 
-    /// Borrows the data. Any bytes may be written, whatever the dtype.
+    /// Borrows the data, unless it is on a GPU. Any bytes may be written, whatever the dtype.
     pub fn as_bytes_mut(&mut self) -> Result<&mut [u8]> {
+        if let Some(bytes) = self.device_bytes() {
+            return Err(bytes.not_on_host());
+        }
         Ok(self.bytes_mut())
+    }
+
+    /// Its bytes, if they are in a GPU's memory.
+    #[inline]
+    pub(crate) fn device_bytes(&self) -> Option<&DeviceBytes> {
+        if let Buffer::Device(bytes) = &self.buffer { Some(bytes) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.device_bytes().is_some()
+    }
+
+    /// A tensor to leave in the place of another.
+    #[cfg(feature = "group")]
+    pub(crate) fn empty() -> Self {
+        Self::from_vec::<u8>(&[0], Vec::new()).expect("the shape fits")
     }
 
     /// Borrows the elements in row-major order. Fails as [`Tensor::as_slice`] does.

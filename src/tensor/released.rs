@@ -36,6 +36,9 @@ impl Released {
             pieces.drop_with_memory(signal);
             return (storage, Self(Some(released)));
         }
+        if let Storage::Device(bytes) = storage {
+            return (Storage::Device(bytes.keeping(signal)), Self(Some(released)));
+        }
         let bytes = Bytes::from_owner(Tracked { storage, _signal: signal });
         (Storage::Foreign(bytes), Self(Some(released)))
     }

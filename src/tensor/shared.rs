@@ -6,13 +6,13 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::{DType, Element, Encoding, Released, TensorMut, TensorSpec, element, storage::Storage};
-use crate::{Error, Result};
+use crate::{Error, Result, cuda::DeviceBytes};
 
 /// A dtype, a shape and immutable, aligned bytes in row-major order. Clones share the bytes.
 ///
 /// Tensors are equal when their specs and bits are, so a NaN equals itself and `0.0` differs from
-/// `-0.0`. Access to the data is fallible because the storage is opaque, and need not always be
-/// memory that the host can read.
+/// `-0.0`. A tensor on a GPU equals only those that share its memory, and access to its data fails:
+/// use [`to_host`](Self::to_host).
 ///
 /// ```
 /// use tensorduct::{Tensor, ndarray::{Ix2, array}};
@@ -125,18 +125,34 @@ impl Tensor {
 
     /// Borrows the data.
     pub fn as_bytes(&self) -> Result<&[u8]> {
-        Ok(self.storage.bytes())
+        Ok(self.on_host()?.bytes())
     }
 
     /// Shares the data, without copying it.
     pub fn to_bytes(&self) -> Result<Bytes> {
-        Ok(self.storage.to_bytes())
+        Ok(self.on_host()?.to_bytes())
     }
 
     /// Appends the data in `range`, in one piece or several, without copying it.
     pub(crate) fn share_bytes(&self, range: Range<usize>, out: &mut Vec<Bytes>) -> Result<()> {
-        self.storage.share(range, out);
+        self.on_host()?.share(range, out);
         Ok(())
+    }
+
+    /// Its bytes, if they are in a GPU's memory.
+    #[inline]
+    pub(crate) fn device_bytes(&self) -> Option<&DeviceBytes> {
+        if let Storage::Device(bytes) = &self.storage { Some(bytes) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.device_bytes().is_some()
+    }
+
+    #[inline]
+    fn on_host(&self) -> Result<&Storage> {
+        self.device_bytes().map_or(Ok(&self.storage), |bytes| Err(bytes.not_on_host()))
     }
 
     /// Borrows the elements in row-major order.
@@ -228,7 +244,11 @@ impl From<TensorMut> for Tensor {
 
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
-        self.spec == other.spec && self.storage.bytes() == other.storage.bytes()
+        self.spec == other.spec
+            && match (self.device_bytes(), other.device_bytes()) {
+                (None, None) => self.storage.bytes() == other.storage.bytes(),
+                (ours, theirs) => ours == theirs,
+            }
     }
 }
 
@@ -236,6 +256,9 @@ impl Eq for Tensor {}
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor({})", self.spec)
+        match self.device_bytes() {
+            Some(bytes) => write!(f, "Tensor({} on {:?})", self.spec, bytes.device()),
+            None => write!(f, "Tensor({})", self.spec),
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 
 use super::buffer::Buffer;
+use crate::cuda::DeviceBytes;
 
 /// Exactly the bytes of one tensor. Clones share them.
 #[derive(Clone)]
@@ -12,6 +13,8 @@ pub(super) enum Storage {
     /// Kept apart from `Bytes`, which never gives an owner back, so that it can be written again.
     Own(Part),
     Foreign(Bytes),
+    /// It has no [`bytes`](Self::bytes).
+    Device(DeviceBytes),
     #[cfg(feature = "kv")]
     Pieces(Arc<super::pieces::Pieces>),
 }
@@ -24,7 +27,10 @@ pub(super) struct Part {
 
 impl Storage {
     pub(super) fn new(buffer: Buffer, range: Range<usize>) -> Self {
-        Self::Own(Part { buffer: Arc::new(buffer), range })
+        match buffer {
+            Buffer::Device(bytes) => Self::Device(bytes),
+            buffer => Self::Own(Part { buffer: Arc::new(buffer), range }),
+        }
     }
 
     /// The size of the buffer that these bytes are a part of, if that is known.
@@ -42,6 +48,7 @@ impl Storage {
         match self {
             Self::Own(part) => part.as_ref(),
             Self::Foreign(bytes) => bytes,
+            Self::Device(_) => unreachable!("the caller has seen that it is on the host"),
             #[cfg(feature = "kv")]
             Self::Pieces(pieces) => pieces.bytes(),
         }
@@ -51,8 +58,7 @@ impl Storage {
         match self {
             Self::Own(part) => Bytes::from_owner(part.clone()),
             Self::Foreign(bytes) => bytes.clone(),
-            #[cfg(feature = "kv")]
-            Self::Pieces(_) => Bytes::from_owner(self.clone()),
+            _ => Bytes::from_owner(self.clone()),
         }
     }
 
@@ -73,6 +79,7 @@ impl Storage {
                 Self::Own(Part { buffer: Arc::clone(&part.buffer), range })
             }
             Self::Foreign(bytes) => Self::Foreign(bytes.slice(range)),
+            Self::Device(bytes) => Self::Device(bytes.slice(range)),
             #[cfg(feature = "kv")]
             Self::Pieces(_) => Self::Foreign(self.to_bytes().slice(range)),
         }
@@ -88,6 +95,14 @@ impl Storage {
             Self::Foreign(bytes) => {
                 let range = 0..bytes.len();
                 Ok((Buffer::Bytes(bytes.try_into_mut().map_err(Self::Foreign)?), range))
+            }
+            Self::Device(mut bytes) => {
+                let range = 0..bytes.len();
+                if bytes.is_unique() {
+                    Ok((Buffer::Device(bytes), range))
+                } else {
+                    Err(Self::Device(bytes))
+                }
             }
             #[cfg(feature = "kv")]
             Self::Pieces(_) => Err(self),

@@ -6,15 +6,18 @@ use std::{
         Mutex, MutexGuard,
         atomic::{AtomicU64, Ordering},
     },
+    task::Waker,
 };
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::{Descriptor, Layout, Message, ranges::Ranges};
 use crate::{
     Encoding, Error, Result, TensorMut,
+    cuda::Copies,
     sync::lock,
-    tensor::{LentBytes, Loan, Reservation},
+    tensor::{Lent, Loan, Reservation},
 };
 
 /// The buffers of a striped message, filled straight from the stripes' streams.
@@ -35,6 +38,8 @@ pub struct Assembly {
     /// One for each tensor. Only `finish` takes this lock.
     loans: Mutex<Vec<Loan>>,
     reservation: Reservation,
+    /// Present if any buffer is on a GPU. Each stripe is then gathered on the host, and copied from there.
+    copies: Option<Copies>,
 }
 
 /// Where one stripe is written.
@@ -42,7 +47,7 @@ pub struct Assembly {
 struct StripeMemory {
     parts: SmallVec<[Part; 1]>,
     written: Ranges,
-    /// The bytes of a stripe with a lossy encoding, which must be whole to be decoded.
+    /// The bytes of a stripe with a lossy encoding or for a GPU, which must be whole to be used.
     staged: Vec<u8>,
 }
 
@@ -52,7 +57,7 @@ struct Part {
     /// Where they are in the stripe, as it travels.
     place: Range<usize>,
     encoding: Encoding,
-    memory: LentBytes,
+    memory: Lent,
 }
 
 /// How much of one stream of one stripe has arrived.
@@ -60,9 +65,9 @@ struct Part {
 pub struct StripeReader {
     index: u64,
     span: Range<u64>,
-    /// How many bytes travel, and whether they differ from those in memory.
+    /// How many bytes travel, and whether they are gathered before they go to their places.
     len: u64,
-    encoded: bool,
+    is_staged: bool,
     arrived: Ranges,
 }
 
@@ -80,14 +85,26 @@ impl Assembly {
         stripe_shift: u8,
         buffers: Option<Vec<TensorMut>>,
     ) -> Result<Self> {
+        Self::waking(descriptor, stripe_shift, buffers, Waker::noop())
+    }
+
+    /// The same, where `waker` hears whenever the copies to buffers on a GPU have caught up.
+    pub(crate) fn waking(
+        descriptor: &Descriptor,
+        stripe_shift: u8,
+        buffers: Option<Vec<TensorMut>>,
+        waker: &Waker,
+    ) -> Result<Self> {
         let layout = Layout::new(descriptor, stripe_shift)?;
         let (reservation, buffers) = match buffers {
             Some(buffers) => (Reservation::default(), buffers),
             None => (Reservation::new(descriptor.byte_len())?, descriptor.allocate()?),
         };
         descriptor.check_buffers(&buffers)?;
+        let copies = buffers.iter().any(TensorMut::is_on_device).then(|| Copies::waking(waker));
 
-        let (loans, mut unassigned): (Vec<_>, Vec<_>) = buffers.into_iter().map(Loan::new).unzip();
+        let (loans, mut unassigned): (Vec<_>, Vec<_>) =
+            buffers.into_iter().map(Loan::anywhere).unzip();
         let mut stripes = Vec::with_capacity(layout.stripes() as usize);
         for index in 0..layout.stripes() {
             let mut stripe = StripeMemory::default();
@@ -107,7 +124,26 @@ impl Assembly {
             stripes: stripes.into(),
             loans: Mutex::new(loans),
             reservation,
+            copies,
         })
+    }
+
+    /// Fills a new assembly from the same `message`, which has landed elsewhere, in place of its stripes.
+    pub(crate) fn fill_from(&mut self, message: &Message, waker: &Waker) -> Result<()> {
+        let copies = self.copies.get_or_insert_with(|| Copies::waking(waker));
+        for (index, stripe) in (0..).zip(&self.stripes) {
+            let parts = lock(stripe).take().into_iter().flat_map(|stripe| stripe.parts);
+            for (piece, part) in self.layout.pieces(self.layout.span(index)?).zip(parts) {
+                message.0.tensors[piece.tensor].start_copy(piece.range, part.memory, copies);
+            }
+        }
+        *self.missing.get_mut() = 0;
+        Ok(())
+    }
+
+    /// Its copies to or from a GPU, if it has any.
+    pub(crate) fn copies(&self) -> Option<&Copies> {
+        self.copies.as_ref()
     }
 
     /// Starts to read a stream that carries stripe `index`. Several may carry the same stripe.
@@ -116,7 +152,8 @@ impl Assembly {
         let pieces = || self.layout.pieces(span.clone());
         let len = pieces().map(|piece| piece.encoded_len() as u64).sum();
         let encoded = pieces().any(|piece| piece.encoding != Encoding::Exact);
-        Ok(StripeReader { index, span, len, encoded, arrived: Ranges::default() })
+        let is_staged = encoded || self.copies.is_some();
+        Ok(StripeReader { index, span, len, is_staged, arrived: Ranges::default() })
     }
 
     /// Writes those of `bytes`, found `offset` bytes into the stripe, that no stream has written.
@@ -138,20 +175,22 @@ impl Assembly {
             return Err(Error::protocol(text));
         }
         let stripe = lock(self.stripe_of(&reader)?).take();
-        let Some(mut stripe) = stripe else { return Ok(()) };
-        if reader.encoded {
-            stripe.decode();
+        let Some(stripe) = stripe else { return Ok(()) };
+        // The memory goes back, or to a copy, before the stripe is counted, so that `finish` can reclaim it.
+        if reader.is_staged {
+            stripe.unstage(self.copies.as_ref());
+        } else {
+            drop(stripe);
         }
-        // The memory goes back before the stripe is counted, so that `finish` can reclaim it.
-        drop(stripe);
         self.reservation.note_written(reader.span.end - reader.span.start);
         self.missing.fetch_sub(1, Ordering::AcqRel);
         Ok(())
     }
 
-    /// Whether every stripe has ended.
+    /// Whether every stripe has ended, and every copy.
     pub fn is_complete(&self) -> bool {
         self.missing.load(Ordering::Acquire) == 0
+            && self.copies.as_ref().is_none_or(|copies| copies.outcome().is_some())
     }
 
     /// The message, given the descriptor that this assembly began with. It can be taken once.
@@ -159,6 +198,9 @@ impl Assembly {
         let missing = self.missing.load(Ordering::Acquire);
         if missing > 0 {
             return Err(Error::protocol(format!("{missing} stripes are missing")));
+        }
+        if let Some(copies) = &self.copies {
+            copies.outcome().unwrap_or_else(|| Err(Error::invalid("a copy is still in flight")))?;
         }
         let loans = std::mem::take(&mut *lock(&self.loans));
         let reclaim = |loan: Loan| loan.reclaim().expect("every stripe has given its memory back");
@@ -196,7 +238,7 @@ impl StripeWriter<'_> {
         while let Some(new) = stripe.written.first_missing(range.clone()) {
             let places = new.start as usize..new.end as usize;
             let mut fill = |start, place: &mut [u8]| fill(start - offset as usize, place);
-            if self.reader.encoded {
+            if self.reader.is_staged {
                 stripe.staged.resize(self.reader.len as usize, 0);
                 fill(places.start, &mut stripe.staged[places]);
             } else {
@@ -214,6 +256,7 @@ impl StripeMemory {
     fn fill_parts(&mut self, mut places: Range<usize>, mut fill: impl FnMut(usize, &mut [u8])) {
         let first = self.parts.partition_point(|part| part.place.end <= places.start);
         for Part { place, memory, .. } in &mut self.parts[first..] {
+            let Lent::Host(memory) = memory else { unreachable!("a stripe for a GPU is staged") };
             let end = places.end.min(place.end);
             fill(
                 places.start,
@@ -226,9 +269,23 @@ impl StripeMemory {
         }
     }
 
-    fn decode(&mut self) {
-        for part in &mut self.parts {
-            part.encoding.decode(&self.staged[part.place.clone()], part.memory.bytes_mut());
+    /// Decodes the staged bytes into their places, or starts the `copies` that do.
+    fn unstage(self, copies: Option<&Copies>) {
+        let staged = Bytes::from(self.staged);
+        for Part { place, encoding, memory } in self.parts {
+            match memory {
+                Lent::Host(mut memory) => encoding.decode(&staged[place], memory.bytes_mut()),
+                Lent::Device(memory) => {
+                    let encoded = staged.slice(place);
+                    copies.expect("an assembly for a GPU has copies").upload(
+                        memory,
+                        move |pinned| {
+                            encoding.decode(&encoded, pinned);
+                            Ok(())
+                        },
+                    );
+                }
+            }
         }
     }
 }

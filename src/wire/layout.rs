@@ -1,10 +1,13 @@
 //! How a message is cut into stripes.
 
-use std::ops::{Range, RangeInclusive};
+use std::{
+    ops::{Range, RangeInclusive},
+    task::Waker,
+};
 
 use bytes::Bytes;
 
-use super::{Descriptor, Message};
+use super::{Descriptor, Fetch, Message};
 use crate::{Encoding, Error, Result};
 
 /// Which bytes of which tensors each stripe of a message holds.
@@ -51,12 +54,33 @@ impl Layout {
     /// The bytes of stripe `index` of the message that has this layout. Those of exact tensors are
     /// shared, and the rest are encoded now.
     pub fn cut(&self, message: &Message, index: u64) -> Result<Vec<Bytes>> {
+        self.cut_fetched(message, index, None)
+    }
+
+    /// Starts to bring the bytes of stripe `index` that are on a GPU to the host.
+    pub(crate) fn fetch(&self, message: &Message, index: u64, waker: &Waker) -> Fetch {
+        let pieces = self.pieces(self.span(index).expect("the message has this stripe"));
+        let on_device = pieces.filter_map(|Piece { tensor, range, encoding }| {
+            Some((message.0.tensors[tensor].device_bytes()?.slice(range), encoding))
+        });
+        Fetch::start(on_device, waker)
+    }
+
+    /// As [`cut`](Self::cut), with the stripe's `fetch` if the message is on a GPU.
+    pub(crate) fn cut_fetched(
+        &self,
+        message: &Message,
+        index: u64,
+        fetch: Option<&Fetch>,
+    ) -> Result<Vec<Bytes>> {
+        let mut fetched = fetch.map(Fetch::pieces).transpose()?.into_iter().flatten();
         let mut out = Vec::new();
         for Piece { tensor, range, encoding } in self.pieces(self.span(index)?) {
             let tensor = message.0.tensors.get(tensor).filter(|it| range.end <= it.byte_len());
             let tensor =
                 tensor.ok_or_else(|| Error::invalid("the layout is of another message"))?;
             match encoding.check(tensor.dtype())? {
+                _ if tensor.is_on_device() && fetch.is_some() => out.extend(fetched.next()),
                 Encoding::Exact => tensor.share_bytes(range, &mut out)?,
                 lossy => out.push(lossy.encode(&tensor.as_bytes()?[range]).into()),
             }

@@ -97,6 +97,12 @@ impl Message {
         &self.0.descriptor
     }
 
+    /// Whether any of its tensors is on a GPU.
+    #[inline]
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.0.tensors.iter().any(Tensor::is_on_device)
+    }
+
     /// `buffers` match `descriptor` and are full.
     pub(crate) fn from_buffers(descriptor: Descriptor, buffers: Vec<TensorMut>) -> Self {
         Self(Box::new(Parts {
@@ -106,7 +112,7 @@ impl Message {
         }))
     }
 
-    /// Moves the contents into `buffers`, which match the descriptor.
+    /// Moves the contents into `buffers`, which match the descriptor. Neither is on a GPU.
     pub(crate) fn copied_into(self, mut buffers: Vec<TensorMut>) -> Result<Self> {
         for (buffer, tensor) in buffers.iter_mut().zip(&self.0.tensors) {
             buffer.as_bytes_mut()?.copy_from_slice(tensor.as_bytes()?);

@@ -199,14 +199,21 @@ impl Table {
         &self,
         ids: Option<&Bound<'_, PyAny>>,
         encoding_name: Option<&str>,
+        into: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Future> {
         let (table, network) = self.table.get()?;
         let table = table.clone().with_pull_encoding(encoding(encoding_name)?).or_raise()?;
         let ids = ids.map(|ids| tensor::ids(ids, "ids")).transpose()?;
+        let into = Vec::from_iter(into.map(|object| ("into".to_owned(), object)));
+        let buffer = tensor::Outputs::contiguous(&into)?.pop();
         Ok(Future::new(network, async move {
-            match ids {
-                Some(ids) => Ok(Received(table.pull(&ids).await?)),
-                None => Ok(Received(table.pull_all().await?)),
+            let rows = match ids {
+                Some(ids) => table.pull(&ids).await?,
+                None => table.pull_all().await?,
+            };
+            match buffer {
+                Some(buffer) => Ok(Received(rows.copy_into(buffer).await?.freeze())),
+                None => Ok(Received(rows)),
             }
         }))
     }

@@ -9,6 +9,7 @@ from . import _native
 from ._cluster import AddressLike, target
 from ._endpoint import BaseEndpoint
 from ._errors import KINDS, Error, InvalidInput
+from ._message import TensorLike
 from ._replicas import Replicas
 from ._rpc_common import ApplicationError, checked_layers, current_call, header_pairs
 
@@ -119,6 +120,15 @@ class BaseStream:
         except Error:
             with self._layers:
                 raise
+
+
+def buffers(into: Sequence[TensorLike] | None) -> list[TensorLike] | None:
+    """The buffers for a reply, as the native module takes them."""
+    if into is None:
+        return None
+    if not isinstance(into, list | tuple):
+        raise InvalidInput("`into` is a list, with a tensor for each of the reply's")
+    return list(into)
 
 
 def unwrap(result: tuple[bool, Any], peer: str | None) -> Any:

@@ -17,6 +17,8 @@ from ._closing import Closing
 from ._cluster import AddressLike
 from ._endpoint import BaseEndpoint
 from ._errors import InvalidInput
+from ._message import TensorLike
+from ._rpc_client import buffers
 from ._replicas import Replicas, ReplicaStatus
 from ._rpc_client import BaseClient, BaseStream, ClientCall, unwrap
 from ._rpc_common import ApplicationError, Context, Handler, ServerLayer, context
@@ -48,15 +50,17 @@ class Client(BaseClient):
         idempotent: bool = False,
         headers: Mapping[str, str] | None = None,
         reply_headers: MutableMapping[str, str] | None = None,
+        into: Sequence[TensorLike] | None = None,
     ) -> Any:
         """Calls `method` and returns its reply. Leave the request's tensors alone until then.
 
         An `idempotent` call, for which twice is as good as once, is sent again if the connection
         breaks. An error's `may_have_run` says whether the handler may have started. The headers of
-        the reply or the error are put into `reply_headers`.
+        the reply or the error are put into `reply_headers`. With `into`, the reply's tensors are
+        written, in their order, to those contiguous ones, which may be on a GPU.
         """
         with self._calling(method, timeout, headers, reply_headers) as native:
-            return unwrap(native.call(request, idempotent).run(None), self._address)
+            return unwrap(native.call(request, idempotent, buffers(into)).run(None), self._address)
 
     def notify(
         self,

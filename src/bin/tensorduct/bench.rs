@@ -17,6 +17,7 @@ use tensorduct::{
 use crate::{
     child::LocalServer,
     common::{Node, as_client, blocking, invalid, say},
+    device::Memory,
     echo::Echo,
     replicas::{all_lost, stats_of_any},
 };
@@ -42,6 +43,9 @@ pub(crate) struct Args {
     /// How the tensor travels, both ways: exact, f16, bf16 or int8
     #[arg(long, value_name = "E", default_value_t)]
     encoding: Encoding,
+    /// Where the tensors lie: cpu, cuda or cuda:N
+    #[arg(long, value_name = "D", default_value_t)]
+    device: Memory,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -65,10 +69,13 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     if args.connect.len() > 1 && matches!(args.via, Via::Pipe) {
         return Err(invalid("a pipe has one server; give --connect once, or add --via rpc"));
     }
+    args.device.check().await?;
     let (credentials, address, _server) = match args.connect.first() {
         Some(address) => (args.node.credentials()?, args.node.server(address)?, None),
         None => {
-            let server = LocalServer::start(&["echo"], &args.node).await?;
+            let server =
+                LocalServer::start(&["echo", "--device", &args.device.to_string()], &args.node)
+                    .await?;
             (server.credentials.clone(), server.address.clone(), Some(server))
         }
     };
@@ -78,8 +85,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         match args.via {
             Via::Pipe => {
                 let mut pipe = endpoint.connect(&address).await?;
-                let rounds =
-                    time(&args, &tensor, async |tensor| echo(&mut pipe, tensor).await).await?;
+                let rounds = time(&args, &tensor, async |tensor, buffers| {
+                    echo(&mut pipe, tensor, buffers).await
+                })
+                .await?;
                 let stats = pipe.stats();
                 pipe.close().await.map(|()| (rounds, stats))
             }
@@ -90,9 +99,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 // A round may take as long as the link needs. A dead server still ends it.
                 let client = Client::new(&endpoint, &address)?.with_timeout(Duration::MAX);
                 endpoint.ping(&address).await?;
-                let rounds = time(&args, &tensor, async |tensor| {
+                let rounds = time(&args, &tensor, async |tensor, buffers| {
                     Ok(client
-                        .call(Echo::<false> { tensor, encoding: args.encoding.to_string() })
+                        .call_into(
+                            Echo::<false> { tensor, encoding: args.encoding.to_string() },
+                            buffers,
+                        )
                         .await?)
                 })
                 .await?;
@@ -118,8 +130,10 @@ async fn time_replicas(
     let client = Client::for_replicas(&replicas).with_timeout(Duration::MAX);
     let timed = async {
         stats_of_any(endpoint, &replicas).await;
-        let rounds = time(args, tensor, async |tensor| {
-            Ok(client.call(Echo::<true> { tensor, encoding: args.encoding.to_string() }).await?)
+        let rounds = time(args, tensor, async |tensor, buffers| {
+            Ok(client
+                .call_into(Echo::<true> { tensor, encoding: args.encoding.to_string() }, buffers)
+                .await?)
         })
         .await?;
         Ok((rounds, stats_of_any(endpoint, &replicas).await))
@@ -131,26 +145,37 @@ async fn time_replicas(
     }
 }
 
-async fn echo(pipe: &mut Pipe, tensor: Tensor) -> Result<Tensor> {
+async fn echo(pipe: &mut Pipe, tensor: Tensor, buffers: Vec<TensorMut>) -> Result<Tensor> {
+    if !buffers.is_empty() {
+        pipe.post(buffers);
+    }
     pipe.send(Message::new().with_tensor("x", tensor)).await?;
     let reply = pipe.recv().await?.ok_or_else(|| wrong("the server finished without an echo"))?;
     reply.tensor("x").cloned()
 }
 
+/// `echo` gets the tensor, and on a GPU a buffer for the reply.
 async fn time(
     args: &Args,
     tensor: &Tensor,
-    mut echo: impl AsyncFnMut(Tensor) -> Result<Tensor>,
+    mut echo: impl AsyncFnMut(Tensor, Vec<TensorMut>) -> Result<Tensor>,
 ) -> Result<Vec<f64>> {
+    let source = args.device.take_in(tensor.clone()).await?;
     let (began, mut rounds) = (Instant::now(), Vec::new());
     let enough = |done: usize| match args.rounds {
         Some(rounds) => done >= rounds.get(),
         None => done >= ENOUGH.0 && began.elapsed() >= ENOUGH.1,
     };
     while !enough(rounds.len()) {
+        // A new one each round, so that an earlier echo cannot pass for this one.
+        let mut buffers = Vec::new();
+        if args.device.is_gpu() {
+            buffers.push(args.device.zeros(tensor.spec()).await?);
+        }
         let start = Instant::now();
-        let reply = echo(tensor.clone()).await?;
+        let reply = echo(source.clone(), buffers).await?;
         rounds.push(start.elapsed().as_secs_f64());
+        let reply = reply.to_host().await?;
         let sent = tensor.clone();
         let verify = move || verify(&sent, &reply);
         // A long comparison must not keep the connection waiting.
@@ -196,6 +221,7 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
             "first_mb_per_s": rate(first),
             "data_path": path.to_string(),
             "carrier": stats.carrier().to_string(),
+            "device": args.device.to_string(),
             "lanes": stats.lanes(),
         }));
     }
@@ -209,7 +235,8 @@ fn report(args: &Args, mut rounds: Vec<f64>, stats: &Stats) -> Result<()> {
     } else {
         ""
     };
-    say(format!("{count} verified echoes of {} bytes, {how}{over}", args.bytes))?;
+    let on = if args.device.is_gpu() { format!(" on {}", args.device) } else { String::new() };
+    say(format!("{count} verified echoes of {} bytes{on}, {how}{over}", args.bytes))?;
     say(format!(
         "round trip: {:.3} ms median, {:.3} ms p99, {:.3} ms at most",
         p50 * 1e3,

@@ -3,6 +3,7 @@
 mod bench;
 mod child;
 mod common;
+mod device;
 mod echo;
 mod graph;
 mod group;

@@ -57,6 +57,7 @@ pub(in crate::group) struct Exchange {
 pub(in crate::group) struct Finished {
     /// The new contents of the input's tensors, unless they were written in place.
     pub(in crate::group) staged: Vec<TensorMut>,
+    pub(in crate::group) wrote_in_place: bool,
     pub(in crate::group) received: Vec<Tensor>,
     pub(in crate::group) residuals: Option<Box<Residuals>>,
 }
@@ -244,7 +245,7 @@ impl Exchange {
             Finished { residuals: self.residuals.map(Box::new), ..Finished::default() };
         let Some(destination) = self.destination else { return finished };
         match self.plan.output {
-            Output::InPlace if !self.treatment.keeps_input => {}
+            Output::InPlace if !self.treatment.keeps_input => finished.wrote_in_place = true,
             Output::InPlace => finished.staged = destination.take_tensors(),
             _ => finished.received.extend(destination.take_tensors().into_iter().map(Tensor::from)),
         }

@@ -407,10 +407,17 @@ fn next_after(op: u64, given_up: &BTreeMap<u64, String>) -> u64 {
 
 /// Makes an operation's effects last.
 fn count(op: u64, finished: Finished, lineup: &Lineup) -> Done {
-    let Finished { staged, received, residuals } = finished;
+    let Finished { staged, wrote_in_place, received, residuals } = finished;
     if let Some(residuals) = residuals {
         residuals.keep();
     }
     let newcomers = lineup.newcomers(op).into_iter().map(|place| lineup.ranks[place]).collect();
-    Done { contributors: lineup.ranks.clone(), newcomers, received, staged, ..Done::default() }
+    Done {
+        contributors: lineup.ranks.clone(),
+        newcomers,
+        received,
+        staged,
+        wrote_in_place,
+        ..Done::default()
+    }
 }

@@ -27,6 +27,7 @@ use super::{
 };
 use crate::{
     Address, Endpoint, Error, ErrorKind, Listener, Result, Tensor,
+    cuda::Copies,
     group::{
         agreement::MemberId,
         member::{Measurements, Participant, Settings},
@@ -45,6 +46,8 @@ const TURN_BYTES: usize = 384 << 10;
 
 pub(in crate::group) enum Command {
     Request(Request),
+    /// It is taken once the copies have ended. Later commands wait too, so that calls keep their order.
+    AfterCopies(Copies, Request),
     Subgroup(Vec<u32>, oneshot::Sender<Result<Subgroup>>),
 }
 
@@ -72,6 +75,7 @@ pub(in crate::group) struct Status {
 struct Task {
     participant: Participant,
     commands: mpsc::UnboundedReceiver<Command>,
+    held: Option<(Copies, Request)>,
     finder: Finder,
     links: BTreeMap<MemberId, Link>,
     joining: Option<Joining>,
@@ -135,7 +139,7 @@ async fn run(
         }
     };
 
-    let Task { mut participant, commands, finder, links, joining, mut subgroups, .. } = task;
+    let Task { mut participant, commands, held, finder, links, joining, mut subgroups, .. } = task;
     drop(finder);
     if let Ending::Failed(error) = &ending {
         tracing::debug!(%error, "out of a group");
@@ -155,7 +159,7 @@ async fn run(
     let mut closes = pin!(join_all(closes));
     // The last packets are queued before any caller can learn of the ending, and shut down.
     let is_closed = poll_fn(|cx| Poll::Ready(closes.poll_unpin(cx).is_ready())).await;
-    drop((participant, commands, joining));
+    drop((participant, commands, held, joining));
     if !is_closed {
         tokio::select! {
             biased;
@@ -185,6 +189,7 @@ impl Task {
         Self {
             participant: Participant::new(settings),
             commands,
+            held: None,
             finder: Finder::new(endpoint.clone(), service, listener, meet),
             links: BTreeMap::new(),
             joining: Some(joining),
@@ -217,8 +222,11 @@ impl Task {
     }
 
     fn take_commands(&mut self, cx: &mut Context<'_>, now: Instant) {
-        while let Poll::Ready(command) = self.commands.poll_recv(cx) {
+        while self.take_held(cx, now)
+            && let Poll::Ready(command) = self.commands.poll_recv(cx)
+        {
             match command {
+                Some(Command::AfterCopies(copies, request)) => self.held = Some((copies, request)),
                 Some(Command::Request(request)) => self.participant.take_request(request, now),
                 Some(Command::Subgroup(ranks, reply)) => {
                     let view = self.participant.view().expect("a handle with a rank has a view");
@@ -228,6 +236,21 @@ impl Task {
                 None => return self.participant.take_request(Request::Leave, now),
             }
         }
+    }
+
+    /// Takes the request that waits for its tensors, if they have come. Returns whether none waits now.
+    fn take_held(&mut self, cx: &Context<'_>, now: Instant) -> bool {
+        let Some((copies, _)) = &self.held else { return true };
+        let Poll::Ready(copied) = copies.poll(cx) else { return false };
+        match (copied, self.held.take().expect("it was just seen").1) {
+            (Ok(()), request) => self.participant.take_request(request, now),
+            (Err(error), Request::Collective(mut call)) => {
+                call.spoil(&error);
+                self.participant.take_request(Request::Collective(call), now);
+            }
+            (Err(error), request) => request.refuse(error),
+        }
+        true
     }
 
     fn find_links(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {

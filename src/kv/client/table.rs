@@ -149,12 +149,16 @@ impl Table {
         let parts = self.split(ids)?;
         self.layout.spec.check_rows(ids.len(), rows).map_err(|error| self.about(error))?;
         let room = self.client.reserve(rows.byte_len() + size_of_val(ids)).await?;
-        let (bytes, width) = (rows.as_bytes()?, self.layout.spec.row_bytes());
+        // Rows are dealt out to several shards on the host.
+        let is_split = parts.iter().any(|part| part.places.is_some());
+        let rows = &if is_split { rows.to_host().await? } else { rows.clone() };
+        let width = self.layout.spec.row_bytes();
         let encoding = if self.pushes == Encoding::Exact { rows.encoding() } else { self.pushes };
         let push = |Part { shard, ids, places }| {
             let rows = match places {
                 None => rows.clone(),
                 Some(places) => {
+                    let bytes = rows.as_bytes()?;
                     let mut part =
                         TensorMut::to_overwrite(self.layout.spec.with_rows(places.len())?)?;
                     for (slot, place) in part.bytes_mut().chunks_exact_mut(width).zip(places) {
@@ -200,6 +204,15 @@ impl Table {
             }
         }
         Ok(all.freeze())
+    }
+
+    /// As [`pull`](Self::pull), into `buffer`, which may be on a GPU and is given back.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the buffer, and changes nothing else.
+    pub async fn pull_into(&self, ids: &[i64], buffer: TensorMut) -> Result<TensorMut> {
+        self.pull(ids).await?.copy_into(buffer).await.map_err(|error| self.about(error))
     }
 
     /// The whole table, with this client's earlier pushes applied. Other pushes may fall between

@@ -111,7 +111,7 @@ impl StripeReceiver {
     pub(super) fn start_waiting(
         &mut self,
         conn: &mut Connection,
-        session: &Session,
+        session: &Arc<Session>,
         patience: Duration,
     ) -> Result<()> {
         for (stream, header, since) in std::mem::take(&mut self.waiting) {
@@ -160,7 +160,7 @@ impl StripeReceiver {
 /// The message that a stripe is for, or `None` if the stripe is not wanted. While the descriptor has
 /// not come it is pending, and all the session's tasks are woken when one does.
 pub(super) fn locate(
-    session: &Session,
+    session: &Arc<Session>,
     header: &StripeHeader,
 ) -> Poll<Option<(Arc<Assembly>, StripeReader)>> {
     let assembly = match session.with(|state| state.table.locate_stripe(header)) {
@@ -180,8 +180,12 @@ pub(super) fn no_descriptor(header: &StripeHeader) -> Error {
 }
 
 /// Gives a message its memory, at its first stripe. `None` if there is none to be had.
-fn prepare(session: &Session, header: &StripeHeader, plan: AssemblyPlan) -> Option<Arc<Assembly>> {
-    let assembly = plan.carry_out();
+fn prepare(
+    session: &Arc<Session>,
+    header: &StripeHeader,
+    plan: AssemblyPlan,
+) -> Option<Arc<Assembly>> {
+    let assembly = plan.carry_out(&session.copy_waker(header.pipe)).map(Arc::new);
     session.with(|state| {
         state.table.change(header.pipe, |pipe, connection| match &assembly {
             Ok(assembly) => pipe.install(header.message, assembly),

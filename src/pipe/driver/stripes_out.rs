@@ -114,11 +114,13 @@ impl StripeSender {
 }
 
 /// The bytes of `stripe`. If they cannot be had, its pipe is aborted.
-pub(super) fn cut(Stripe { header, source }: &Stripe, session: &Session) -> Option<Vec<Bytes>> {
+pub(super) fn cut(stripe: &Stripe, session: &Session) -> Option<Vec<Bytes>> {
     let abort = |error| {
         session.with(|state| {
-            state.table.change(header.pipe, |pipe, connection| pipe.abort_for(error, connection))
+            state
+                .table
+                .change(stripe.header.pipe, |pipe, connection| pipe.abort_for(error, connection))
         })
     };
-    source.cut(header.index).map_err(abort).ok()
+    stripe.cut().map_err(abort).ok()
 }

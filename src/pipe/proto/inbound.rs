@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     Error, Result, TensorMut,
+    cuda::{Copies, WeakCopies},
     sync::Waiter,
     wire::{Assembly, Encoder, Frame, Reason},
 };
@@ -31,6 +32,8 @@ pub(super) struct Inbound {
     /// The messages that have not been taken, each with what it is counted as.
     queue: VecDeque<(Incoming, Charge)>,
     posted: Posted,
+    /// The copies to the reader's buffers on a GPU, which may outlast their messages.
+    copies: Vec<WeakCopies>,
     /// How many messages were taken or refused, and how many of those had to be copied into the
     /// caller's buffers.
     taken: u64,
@@ -66,7 +69,10 @@ pub(crate) enum Next {
     Message(Taken),
     /// The message with this number asks. Carry out the plan, and `install` the result or refuse.
     NeedsMemory(u64, AssemblyPlan),
-    /// There was no memory for the message with this number. Refuse it.
+    /// The message with this number is whole, and a GPU must copy it to its buffers. Carry out the
+    /// plan, fill the result from the message, and `install` that.
+    NeedsCopy(u64, Box<(Taken, AssemblyPlan)>),
+    /// There was no memory for the message with this number, or no copying it there. Refuse it.
     LacksMemory(u64, Error),
     End,
 }
@@ -149,6 +155,10 @@ impl Inbound {
     /// Gives message `number` the memory that was planned for it, and grants it if it asks. Does
     /// nothing if the message has gone meanwhile.
     pub(super) fn install(&mut self, number: u64, assembly: &Arc<Assembly>, out: &mut Encoder) {
+        if let Some(copies) = assembly.copies() {
+            self.copies.retain(|earlier| earlier.upgrade().is_some());
+            self.copies.push(copies.downgrade());
+        }
         let Some(index) = self.index_of(number) else { return };
         self.grant(index, out);
         if let Some((Incoming::Striped(striped), _)) = self.queue.get_mut(index)
@@ -210,9 +220,7 @@ impl Inbound {
             ))));
         }
         if first.is_whole() {
-            let taken = self.pop(connection).expect("there is a first message");
-            self.copied += u64::from(taken.copy_into.is_some());
-            return Poll::Ready(Ok(Next::Message(taken)));
+            return Poll::Ready(Ok(self.take_whole(connection)));
         }
         match first {
             Incoming::Striped(striped) if first.is_asking() && !self.ending.has_failed() => {
@@ -374,6 +382,24 @@ impl Inbound {
         self.copied
     }
 
+    /// Takes the first message, which is whole, unless a GPU has yet to put it in its place.
+    fn take_whole(&mut self, connection: &mut ConnectionState) -> Next {
+        let (first, _) = &mut self.queue[0];
+        let has_copies = match first.copy_outcome() {
+            Some(Err(error)) => return Next::LacksMemory(self.taken, error),
+            outcome => outcome.is_some(),
+        };
+        let needs_gpu =
+            |buffers: &[TensorMut]| has_copies || buffers.iter().any(TensorMut::is_on_device);
+        if let Some(buffers) = self.posted.take_first_if(needs_gpu) {
+            self.copied += 1;
+            return Next::NeedsCopy(self.taken, Box::new(first.start_again(buffers)));
+        }
+        let taken = self.pop(connection).expect("there is a first message");
+        self.copied += u64::from(taken.copy_into.is_some());
+        Next::Message(taken)
+    }
+
     /// What follows the last message, if that has arrived and no message was dropped.
     fn end(&self) -> Option<&End> {
         match &self.ending {
@@ -395,7 +421,11 @@ impl Inbound {
 
     /// Gives the error if this direction has failed, and otherwise has the reader woken at news.
     fn wait<T>(&mut self, cx: &Context<'_>, connection: &mut ConnectionState) -> Poll<Result<T>> {
-        if let Some(failure) = self.ending.failure() {
+        // After the error, the owner of a buffer may use it again, so no copy may still write to it.
+        let has_ended = |copies: Copies| copies.outcome().is_some();
+        if let Some(failure) = self.ending.failure()
+            && self.copies.iter().filter_map(WeakCopies::upgrade).all(has_ended)
+        {
             return Poll::Ready(Err(failure.error.clone()));
         }
         connection.effects.register(&mut self.reader, cx);

@@ -1,8 +1,11 @@
 //! One message that the peer has announced and the application has not taken.
 
-use std::sync::Arc;
+use std::{sync::Arc, task::Waker};
 
-use crate::{Descriptor, Error, Message, Result, TensorMut, wire::Assembly};
+use crate::{
+    Descriptor, Error, Message, Result, TensorMut,
+    wire::{Assembly, Layout},
+};
 
 #[derive(Debug)]
 pub(crate) enum Incoming {
@@ -29,7 +32,8 @@ pub(crate) struct Striped {
 /// ```
 ///
 /// The choice waits for the first stripe, which may come long after the descriptor, so that
-/// buffers posted in between are still used.
+/// buffers posted in between are still used. A message that is whole in other memory than its buffers
+/// goes back to `Preparing` if a GPU has to copy it there.
 #[derive(Debug)]
 pub(super) enum Memory {
     Asking,
@@ -96,6 +100,26 @@ impl Incoming {
         matches!(self, Self::Striped(Striped { memory: Memory::Asking, .. }))
     }
 
+    /// The outcome of its copies to a GPU, if it has any and they have ended.
+    pub(super) fn copy_outcome(&self) -> Option<Result<()>> {
+        let Self::Striped(Striped { memory: Memory::Assembling(assembly), .. }) = self else {
+            return None;
+        };
+        assembly.copies()?.outcome()
+    }
+
+    /// Takes a whole message out, to be copied to `buffers` by the plan.
+    pub(super) fn start_again(&mut self, buffers: Vec<TensorMut>) -> (Taken, AssemblyPlan) {
+        let (descriptor, stripe_shift) = match self {
+            Self::Striped(striped) => (striped.descriptor.clone(), striped.stripe_shift),
+            _ => (Arc::new(self.descriptor().clone()), *Layout::SHIFTS.end()),
+        };
+        let again = Striped { descriptor, stripe_shift, memory: Memory::Preparing };
+        let plan = again.plan(Some(buffers));
+        let incoming = std::mem::replace(self, Self::Striped(again));
+        (Taken { incoming, copy_into: None }, plan)
+    }
+
     pub(super) fn is_inline(&self) -> bool {
         !matches!(self, Self::Striped(_))
     }
@@ -134,8 +158,9 @@ pub(super) fn expects_no_stripe(number: u64) -> Error {
 }
 
 impl AssemblyPlan {
-    pub(crate) fn carry_out(self) -> Result<Arc<Assembly>> {
-        Assembly::new(&self.descriptor, self.stripe_shift, self.buffers).map(Arc::new)
+    /// `on_copied` hears when the copies to buffers on a GPU have caught up.
+    pub(crate) fn carry_out(self, on_copied: &Waker) -> Result<Assembly> {
+        Assembly::waking(&self.descriptor, self.stripe_shift, self.buffers, on_copied)
     }
 }
 

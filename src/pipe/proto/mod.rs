@@ -28,13 +28,13 @@ mod schedule;
 mod table;
 #[cfg(test)]
 mod tests;
+mod uploads;
 
 pub(crate) use connection::ConnectionState;
 pub(crate) use credit::{Demand, MemoryUsage, OutsideCredit, Terms};
 pub(crate) use effects::Effects;
 pub(crate) use inbound::{Destination, Next};
-pub(crate) use incoming::{AssemblyPlan, Incoming};
-pub(crate) use outgoing::Outgoing;
+pub(crate) use incoming::{AssemblyPlan, Incoming, Taken};
+pub(crate) use outgoing::{Outgoing, Stripe};
 pub(crate) use pipe::PipeState;
-pub(crate) use schedule::Stripe;
 pub(crate) use table::PipeTable;

@@ -10,7 +10,6 @@
 
 use std::{
     collections::VecDeque,
-    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -18,7 +17,8 @@ use super::{
     connection::ConnectionState,
     credit::Account,
     ending::{End, Ending, Failure, Loss, Origin},
-    outgoing::{Outgoing, Source},
+    outgoing::{Outgoing, Source, Stripe},
+    uploads::Uploads,
 };
 use crate::{
     Descriptor, Error, ErrorKind, Result,
@@ -36,8 +36,7 @@ pub(super) struct Outbound {
     receipted: u64,
     /// How many messages' frames the driver has taken.
     announced: u64,
-    /// Messages with stripes that no connection has taken, oldest first.
-    uploads: VecDeque<Upload>,
+    uploads: Uploads,
     /// The number of the message that waits for a grant. Nothing is sent after it until then.
     asking: Option<u64>,
     /// One more than the number of the last striped message.
@@ -55,14 +54,6 @@ pub(super) struct Outbound {
     watcher: Waiter,
     /// A task that waits for `uploads` to shorten.
     feeder: Waiter,
-}
-
-#[derive(Debug)]
-struct Upload {
-    source: Arc<Source>,
-    /// The index of the first stripe that no connection has taken.
-    next: u64,
-    stripes: u64,
 }
 
 /// What credit allows a message to do now.
@@ -287,25 +278,21 @@ impl Outbound {
 
     /// Whether a stripe may leave now.
     pub(super) fn has_stripes(&self) -> bool {
-        self.uploads.front().is_some_and(|upload| {
-            let number = upload.source.number;
-            number < self.announced && self.asking != Some(number)
-        })
+        let number = self.uploads.ready_message();
+        number.is_some_and(|number| number < self.announced && self.asking != Some(number))
     }
 
-    /// The next stripe that may leave: its message and its index.
+    /// The next stripe that may leave. `id` is the pipe's number.
     pub(super) fn pop_stripe(
         &mut self,
+        id: u64,
         connection: &mut ConnectionState,
-    ) -> Option<(Arc<Source>, u64)> {
+    ) -> Option<Stripe> {
         if !self.has_stripes() {
             return None;
         }
-        let upload = self.uploads.front_mut()?;
-        let stripe = (upload.source.clone(), upload.next);
-        upload.next += 1;
-        if upload.next == upload.stripes {
-            self.uploads.pop_front();
+        let (stripe, is_last) = self.uploads.pop_stripe(id)?;
+        if is_last {
             connection.effects.wake(&mut self.feeder);
         }
         Some(stripe)
@@ -358,8 +345,8 @@ impl Outbound {
         self.receipted = count;
         // A refused message may still be asking, or have stripes left.
         self.asking.take_if(|number| *number < count);
-        while self.uploads.front().is_some_and(|upload| upload.source.number < count) {
-            connection.effects.discard(self.uploads.pop_front());
+        while let Some(upload) = self.uploads.pop_before(count) {
+            connection.effects.discard(upload);
         }
         Ok(())
     }
@@ -380,7 +367,8 @@ impl Outbound {
             Admission::Ask => (true, 0),
         };
 
-        if !ask && descriptor.byte_len() <= MAX_INLINE_BYTES && !descriptor.is_lossy() {
+        let is_as_it_lies = !descriptor.is_lossy() && outgoing.on_fetched.is_none();
+        if !ask && descriptor.byte_len() <= MAX_INLINE_BYTES && is_as_it_lies {
             out.inline(&outgoing.message, &outgoing.descriptor)?;
         } else {
             let number = self.written();
@@ -392,8 +380,7 @@ impl Outbound {
             }
             self.striped_until = number + 1;
             if let Some(outgoing) = slot.take_if(|_| stripes > 0) {
-                let source = Arc::new(Source::new(number, outgoing.message, stripe_shift));
-                self.uploads.push_back(Upload { source, next: 0, stripes });
+                self.uploads.push(Source::new(number, outgoing, stripe_shift), stripes);
             }
         }
         connection.sending.charge(&mut self.account, cost);

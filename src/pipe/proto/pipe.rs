@@ -17,7 +17,7 @@ use super::{
     inbound::{Destination, Inbound, Next},
     incoming::Incoming,
     outbound::Outbound,
-    outgoing::{Outgoing, Source},
+    outgoing::{Outgoing, Stripe},
 };
 use crate::{
     Error, ErrorKind, Result, TensorMut,
@@ -334,7 +334,7 @@ impl PipeState {
         self.inbound.lack_memory(number, error, connection);
     }
 
-    /// One of the peer's messages has all its stripes.
+    /// One of the peer's messages may have become whole.
     pub(crate) fn on_whole(&mut self, connection: &mut ConnectionState) {
         self.inbound.on_whole(connection);
     }
@@ -373,9 +373,10 @@ impl PipeState {
     /// See [`Outbound::pop_stripe`].
     pub(super) fn pop_stripe(
         &mut self,
+        id: u64,
         connection: &mut ConnectionState,
-    ) -> Option<(Arc<Source>, u64)> {
-        self.outbound.pop_stripe(connection)
+    ) -> Option<Stripe> {
+        self.outbound.pop_stripe(id, connection)
     }
 
     /// Whether both sides of the stream are closed.

@@ -63,6 +63,14 @@ impl Posted {
         self.matched.get_mut(index)?.take()
     }
 
+    /// The buffers that the first message is to be copied into, if they are `wanted`.
+    pub(super) fn take_first_if(
+        &mut self,
+        wanted: impl FnOnce(&[TensorMut]) -> bool,
+    ) -> Option<Vec<TensorMut>> {
+        self.matched.front_mut()?.take_if(|buffers| wanted(buffers))
+    }
+
     /// The first message leaves the queue. Returns its buffers, unless it has landed in them.
     pub(super) fn pop(&mut self) -> Option<Vec<TensorMut>> {
         self.matched.pop_front().flatten()

@@ -1,9 +1,8 @@
 //! The order in which pipes get to send.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::collections::VecDeque;
 
-use super::{effects::Effects, outgoing::Source, pipe::PipeState};
-use crate::wire::StripeHeader;
+use super::{effects::Effects, outgoing::Stripe, pipe::PipeState};
 
 /// The pipes that have something to send, by number.
 #[derive(Debug, Default)]
@@ -20,13 +19,6 @@ pub(super) struct Schedule {
 pub(super) struct Listed {
     pub(super) for_frames: bool,
     pub(super) for_stripes: bool,
-}
-
-/// One stripe for a connection to send.
-#[derive(Debug, Clone)]
-pub(crate) struct Stripe {
-    pub(crate) header: StripeHeader,
-    pub(crate) source: Arc<Source>,
 }
 
 impl Schedule {

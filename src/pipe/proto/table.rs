@@ -9,8 +9,9 @@ use super::{
     connection::ConnectionState,
     credit::Demand,
     inbound::Destination,
+    outgoing::Stripe,
     pipe::PipeState,
-    schedule::{Listed, Schedule, Stripe},
+    schedule::{Listed, Schedule},
 };
 use crate::{
     Error, Result,
@@ -148,11 +149,10 @@ impl PipeTable {
         }
         while let Some(id) = self.schedule.next_turn() {
             let Some(entry) = self.pipes.get_mut(&id) else { continue };
-            let next = entry.pipe.pop_stripe(&mut self.connection);
+            let next = entry.pipe.pop_stripe(id, &mut self.connection);
             self.schedule.end_turn(id, &entry.pipe, &mut entry.listed);
-            if let Some((source, index)) = next {
-                let header = StripeHeader { pipe: id, message: source.number, index };
-                return Some(Stripe { header, source });
+            if next.is_some() {
+                return next;
             }
         }
         None

@@ -1,5 +1,6 @@
 //! One connection's protocol state behind a lock, for its pipes' handles and its tasks to share.
 
+mod copy_waker;
 mod lanes;
 mod peer;
 mod pipe_ref;

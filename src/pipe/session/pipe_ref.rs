@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 use tokio::task::coop;
@@ -11,7 +11,7 @@ use tokio::task::coop;
 use super::{peer::Peer, shared::Session, watch::Watch};
 use crate::{
     Error, Message, Result,
-    pipe::proto::{AssemblyPlan, ConnectionState, Incoming, Next, Outgoing, PipeState},
+    pipe::proto::{AssemblyPlan, ConnectionState, Incoming, Next, Outgoing, PipeState, Taken},
     wire::{Hello, Marker, Reason},
 };
 
@@ -75,6 +75,7 @@ impl PipeRef {
             match next {
                 Next::Message(taken) => return Poll::Ready(taken.into_message().map(Some)),
                 Next::NeedsMemory(number, plan) => self.allocate(number, plan)?,
+                Next::NeedsCopy(number, work) => self.copy(number, *work)?,
                 Next::LacksMemory(number, error) => {
                     return Poll::Ready(Err(self.refuse(number, error)));
                 }
@@ -85,8 +86,25 @@ impl PipeRef {
 
     /// Gives memory to the message that asks and grants it, or else refuses it.
     fn allocate(&self, number: u64, plan: AssemblyPlan) -> Result<()> {
-        let assembly = plan.carry_out().map_err(|error| self.refuse(number, error))?;
+        let assembly = plan.carry_out(Waker::noop()).map_err(|error| self.refuse(number, error))?;
+        let assembly = Arc::new(assembly);
         self.change(|pipe, _| pipe.install(number, &assembly));
+        Ok(())
+    }
+
+    /// Starts to copy a message that has landed elsewhere to its buffers, or else refuses it.
+    fn copy(&self, number: u64, (landed, plan): (Taken, AssemblyPlan)) -> Result<()> {
+        let waker = self.session.copy_waker(self.id);
+        let assembly = plan.carry_out(&waker).and_then(|mut assembly| {
+            assembly.fill_from(&landed.into_message()?, &waker)?;
+            Ok(Arc::new(assembly))
+        });
+        let assembly = assembly.map_err(|error| self.refuse(number, error))?;
+        self.session.with(|state| {
+            state.table.change(self.id, |pipe, _| pipe.install(number, &assembly));
+            // A second copy of a stripe may have come meanwhile.
+            state.table.retry_waiting_stripes();
+        });
         Ok(())
     }
 
@@ -106,7 +124,7 @@ impl PipeRef {
             let text = format!("its release has no dtype {dtype}; upgrade it, or send bytes as u8");
             return Err(self.name_peer(Error::invalid(text)));
         }
-        Ok(Outgoing::new(message))
+        Ok(Outgoing::new(message, || self.session.copy_waker(self.id)))
     }
 
     pub(in crate::pipe) fn abort(&self, reason: Reason) {

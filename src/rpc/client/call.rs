@@ -11,7 +11,7 @@ use std::{
 use tokio::time::Instant;
 
 use crate::{
-    Address, Endpoint, Error, ErrorKind, Message, Peer, RecvHalf, SendHalf,
+    Address, Endpoint, Error, ErrorKind, Message, Peer, RecvHalf, SendHalf, TensorMut,
     rpc::{
         Headers,
         envelope::{self, Answer, AnswerKind},
@@ -44,6 +44,8 @@ pub(super) struct Progress {
     /// How many tries have left, and are not known to have been turned away.
     exposed: AtomicU32,
     last: Mutex<LastTry>,
+    /// For the reply's tensors, unless a try has them or the reply has landed in them.
+    buffers: Mutex<Vec<TensorMut>>,
 }
 
 /// Set in [`Progress::exposed`] once the caller has its answer.
@@ -98,7 +100,12 @@ impl Call {
     ) -> Result<Answer, Failure> {
         let (mut inputs, mut replies) = self.send(to, progress).await?;
         inputs.finish();
-        let received = replies.half.recv().await;
+        // Buffers are lost with a try that fails in mid-reply, which only an idempotent call outlives.
+        let buffers = if self.is_idempotent { Vec::new() } else { progress.take_buffers() };
+        let received = match buffers.is_empty() {
+            true => replies.half.recv().await,
+            false => Box::pin(progress.recv_into(&mut replies.half, buffers)).await,
+        };
         replies.deadline = None;
         progress.read(received, &replies.half)
     }
@@ -147,6 +154,27 @@ impl Call {
 }
 
 impl Progress {
+    pub(super) fn with_buffers(buffers: Vec<TensorMut>) -> Self {
+        Self { buffers: Mutex::new(buffers), ..Self::default() }
+    }
+
+    pub(super) fn take_buffers(&self) -> Vec<TensorMut> {
+        std::mem::take(&mut lock(&self.buffers))
+    }
+
+    /// Receives an answer into `buffers`. If it does not fit them, as a refusal does not, they are kept.
+    async fn recv_into(
+        &self,
+        half: &mut RecvHalf,
+        buffers: Vec<TensorMut>,
+    ) -> crate::Result<Option<Message>> {
+        half.post(buffers);
+        let received = half.recv().await;
+        let Some(unused) = half.unpost().pop() else { return received };
+        *lock(&self.buffers) = unused;
+        half.recv().await
+    }
+
     pub(super) fn may_have_run(&self) -> bool {
         self.exposed.load(Relaxed) & !GIVEN_UP > 0
     }

@@ -28,10 +28,10 @@ use tracing::Instrument;
 
 use super::{
     CallError, Context, Headers, Method, Payload, SERVICE, StreamingMethod, body,
-    envelope::{self, Shape},
+    envelope::{self, AnswerKind, Shape},
     meter::{MethodMeter, Outcome},
 };
-use crate::{Address, Endpoint, Error, Result, ToAddress, sync::bounded, wire::Marker};
+use crate::{Address, Endpoint, Error, Result, TensorMut, ToAddress, sync::bounded, wire::Marker};
 
 /// Calls the methods of one server, or of any of its [`Replicas`].
 ///
@@ -152,7 +152,30 @@ impl Client {
         &self,
         request: M,
     ) -> (Result<M::Reply, CallError<M::Error>>, Headers) {
-        let (result, headers) = self.exchange(Shape::Unary, request).await;
+        self.call_with(request, Vec::new()).await
+    }
+
+    /// As [`call`](Self::call), where the reply's tensors are `buffers`, which may be on a GPU. There is
+    /// one for each, of its dtype and shape, in the order of the reply's fields. If they do not fit,
+    /// the call fails although it has run.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`call`](Self::call). The buffers are dropped with the future, or with an error.
+    pub async fn call_into<M: Method>(
+        &self,
+        request: M,
+        buffers: Vec<TensorMut>,
+    ) -> Result<M::Reply, CallError<M::Error>> {
+        self.call_with(request, buffers).await.0
+    }
+
+    async fn call_with<M: Method>(
+        &self,
+        request: M,
+        buffers: Vec<TensorMut>,
+    ) -> (Result<M::Reply, CallError<M::Error>>, Headers) {
+        let (result, headers) = self.exchange(Shape::Unary, request, buffers).await;
         let missing = || {
             CallError::Unknown(
                 Error::protocol("the reply has no value").context(self.name_or(M::NAME)),
@@ -168,7 +191,7 @@ impl Client {
     ///
     /// If the future is dropped, the handler may or may not start.
     pub async fn notify<M: Method>(&self, request: M) -> Result<(), CallError<M::Error>> {
-        self.exchange(Shape::OneWay, request).await.0.map(drop)
+        self.exchange(Shape::OneWay, request, Vec::new()).await.0.map(drop)
     }
 
     /// Starts a streaming call, whose deadline covers the whole of it. Success means that the
@@ -214,20 +237,27 @@ impl Client {
         &self,
         shape: Shape,
         request: M,
+        buffers: Vec<TensorMut>,
     ) -> (Result<Option<M::Reply>, CallError<M::Error>>, Headers) {
         let Self { target, .. } = self;
         let method = self.name_or(M::NAME);
         let (began, deadline) = self.begin();
         let meter = target.meter(method);
         let counted = meter.start(began);
-        let progress = Arc::<Progress>::default();
+        let progress = Arc::new(Progress::with_buffers(buffers));
         let tries = async {
             let mut call = self.encode(shape, method, began, Some(deadline), meter, request)?;
             call.is_idempotent = M::IDEMPOTENT;
-            match &self.layers {
-                None => target.exchange(&call, &progress).await,
-                Some(layers) => layers.run(self.request(method, call, &progress)).await,
+            let mut answer = match &self.layers {
+                None => target.exchange(&call, &progress).await?,
+                Some(layers) => layers.run(self.request(method, call, &progress)).await?,
+            };
+            let buffers = progress.take_buffers();
+            if !buffers.is_empty() && matches!(answer.kind, AnswerKind::Value) {
+                answer.message =
+                    Box::pin(body::copy_into(answer.message, answer.body, buffers)).await?;
             }
+            Ok(answer)
         };
         let answer = timeout_at(deadline, tries).instrument(self.span(method)).await;
         progress.give_up();

@@ -19,6 +19,7 @@ use crate::{
     handle::Handle,
     lock,
     network::Network,
+    tensor::Outputs,
 };
 
 #[pyclass(frozen)]
@@ -69,14 +70,20 @@ impl RpcClient {
         Ok(pairs(&lock(&self.0.value()?.1)))
     }
 
-    fn call(&self, request: &Bound<'_, PyAny>, idempotent: bool) -> PyResult<Future> {
+    fn call(&self, request: &Bound<'_, PyAny>, idempotent: bool, into: Option<Vec<Bound<'_, PyAny>>>) -> PyResult<Future> {
         let request = Value::from_python(request)?;
+        let label = |(place, object)| (format!("into[{place}]"), object);
+        let into = into.map(|objects| Vec::from_iter(objects.into_iter().enumerate().map(label)));
+        let buffers = into.map(|objects| Outputs::contiguous(&objects)).transpose()?;
         self.0.run(|(client, reply_headers)| async move {
-            let (result, headers) = match idempotent {
+            let (mut result, headers) = match idempotent {
                 true => client.call_with_reply_headers(Request::<true>(request)).await,
                 false => client.call_with_reply_headers(Request::<false>(request)).await,
             };
             *lock(&reply_headers) = headers;
+            if let (Ok(reply), Some(buffers)) = (&mut result, buffers) {
+                reply.copy_into(buffers).await.map_err(|error| Failure::of_call(error, true))?;
+            }
             result.map(|reply| (true, reply)).or_else(handlers_error)
         })
     }

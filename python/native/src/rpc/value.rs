@@ -12,7 +12,7 @@ use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
     de::{MapAccess, SeqAccess, Visitor, value::MapDeserializer},
 };
-use tensorduct::Tensor;
+use tensorduct::{Error, ErrorKind, Tensor, TensorMut};
 
 use crate::{
     error::invalid,
@@ -94,6 +94,29 @@ impl Value {
                  dict, a dataclass or a tensor",
                 object.get_type().name()?
             )))
+        }
+    }
+
+    /// Replaces its tensors, in their order, by `buffers` that are filled from them.
+    pub async fn copy_into(&mut self, buffers: Vec<TensorMut>) -> tensorduct::Result<()> {
+        let mut tensors = Vec::new();
+        self.find_tensors(&mut tensors);
+        if tensors.len() != buffers.len() {
+            let text = format!("`into` has {} for the reply's {} tensors", buffers.len(), tensors.len());
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        for (tensor, buffer) in tensors.into_iter().zip(buffers) {
+            *tensor = tensor.copy_into(buffer).await?.freeze();
+        }
+        Ok(())
+    }
+
+    fn find_tensors<'a>(&'a mut self, found: &mut Vec<&'a mut Tensor>) {
+        match self {
+            Self::Tensor(tensor) => found.push(tensor),
+            Self::List(items) => items.iter_mut().for_each(|item| item.find_tensors(found)),
+            Self::Map(entries) => entries.iter_mut().for_each(|(_, value)| value.find_tensors(found)),
+            _ => {}
         }
     }
 

@@ -9,7 +9,7 @@
 
 use std::{ops::Range, ptr::NonNull};
 
-use dlpark::{DlpackFlags, python::ImportedDlpack};
+use dlpark::{DlpackFlags, python::ImportedDlpack, tensor::TensorRef};
 use tensorduct::{Result, TensorMut, TensorSpec};
 
 use super::dtype::from_dlpack;
@@ -45,6 +45,23 @@ pub fn is_host(device_type: u32) -> bool {
     matches!(device_type, 1 | 3 | 11)
 }
 
+/// The error says what is wrong with the tensor.
+pub fn spec_of(tensor: &TensorRef<'_>) -> Result<TensorSpec, String> {
+    let shape: Vec<_> = tensor.shape().iter().map(|&size| size as usize).collect();
+    TensorSpec::new(from_dlpack(tensor.dtype())?, &shape).map_err(|error| error.to_string())
+}
+
+/// The error says what is wrong with the tensor.
+pub fn check_writable(managed: &ImportedDlpack) -> Result<(), &'static str> {
+    if managed.flags().contains(DlpackFlags::READ_ONLY) {
+        return Err("it is read-only");
+    }
+    if managed.flags().contains(DlpackFlags::IS_COPIED) {
+        return Err("its library gives only a copy of it");
+    }
+    Ok(())
+}
+
 impl Borrowed {
     /// The error says what is wrong with the tensor.
     pub fn new(managed: ImportedDlpack) -> Result<Self, String> {
@@ -52,9 +69,8 @@ impl Borrowed {
         if !is_host(tensor.device().device_type.0) {
             return Err("it is not in the CPU's memory".to_owned());
         }
-        let dtype = from_dlpack(tensor.dtype())?;
-        let shape: Vec<_> = tensor.shape().iter().map(|&size| size as usize).collect();
-        let spec = TensorSpec::new(dtype, &shape).map_err(|error| error.to_string())?;
+        let spec = spec_of(&tensor)?;
+        let (dtype, shape) = (spec.dtype(), spec.shape());
         let strides = tensor.strides_or_compact().map_err(|error| error.to_string())?;
         let strides = strides.iter().map(|&stride| stride as isize * dtype.size() as isize);
         let long = shape.iter().copied().zip(strides).filter(|&(size, _)| size > 1);
@@ -82,13 +98,7 @@ impl Borrowed {
 
     /// The error says what is wrong with the tensor.
     pub fn into_writable(self) -> Result<Writable, &'static str> {
-        let flags = self.managed.as_ref().expect("it is not being dropped").flags();
-        if flags.contains(DlpackFlags::READ_ONLY) {
-            return Err("it is read-only");
-        }
-        if flags.contains(DlpackFlags::IS_COPIED) {
-            return Err("its library gives only a copy of it");
-        }
+        check_writable(self.managed.as_ref().expect("it is not being dropped"))?;
         // No two elements meet if each stride steps over all that the shorter ones reach.
         let mut dimensions = self.dimensions.clone();
         dimensions.sort_by_key(|(_, stride)| stride.unsigned_abs());

@@ -5,7 +5,7 @@
 use std::{ptr::NonNull, sync::Arc};
 
 use dlpark::{
-    DlpackFlags, Managed, ManagedTensorBase, ffi::DLDevice, metadata::Dynamic,
+    DlpackFlags, Managed, ManagedTensorBase, ffi::{DLDevice, DLDeviceType}, metadata::Dynamic,
     python::ExportRequest,
 };
 use pyo3::{
@@ -16,20 +16,21 @@ use pyo3::{
 };
 use tensorduct::{Result, TensorMut, TensorSpec};
 
-use super::dtype::{PythonDType, dtype_name, to_dlpack};
+use super::{dtype::{PythonDType, dtype_name, to_dlpack}, on_gpu::CUDA};
 use crate::error::{OrRaise, invalid};
 
-/// A writable tensor in the CPU's memory.
+/// A writable tensor in the CPU's memory, or in the GPU's memory that it was received into.
 ///
 /// `torch.from_dlpack` and `numpy.from_dlpack` make their own kind of it without a copy. They all
 /// share its memory, and keep that alive. `Tensor(data, dtype, shape)` copies little-endian bytes.
 #[pyclass(frozen, module = "tensorduct")]
 pub struct Tensor(Arc<Memory>);
 
-struct Memory {
-    /// Never used to reach its bytes, which Python's libraries write through `start`.
-    owner: TensorMut,
-    start: NonNull<u8>,
+enum Memory {
+    /// The owner is never used to reach its bytes, which Python's libraries write through `start`.
+    Host { owner: TensorMut, start: NonNull<u8> },
+    /// No copy to it is in flight, so a consumer's stream has nothing to wait for.
+    Gpu(tensorduct::Tensor),
 }
 
 // SAFETY: It stands for the `TensorMut`, which is `Send`.
@@ -44,7 +45,7 @@ impl Tensor {
     fn own(mut owner: TensorMut) -> Result<Self> {
         // The bytes are on the heap, and stay where they are when their owner moves.
         let start = NonNull::from(owner.as_bytes_mut()?).cast();
-        Ok(Self(Arc::new(Memory { owner, start })))
+        Ok(Self(Arc::new(Memory::Host { owner, start })))
     }
 
     fn copy_of(spec: &TensorSpec, bytes: &[u8]) -> Result<Self> {
@@ -54,20 +55,39 @@ impl Tensor {
     }
 
     fn spec(&self) -> &TensorSpec {
-        self.0.owner.spec()
+        match &*self.0 {
+            Memory::Host { owner, .. } => owner.spec(),
+            Memory::Gpu(tensor) => tensor.spec(),
+        }
     }
 
-    fn bytes(&self) -> &[u8] {
-        // SAFETY: These are the owner's bytes. `borrowed` says what a write at the same time does.
-        unsafe { std::slice::from_raw_parts(self.0.start.as_ptr(), self.spec().byte_len()) }
+    fn bytes(&self) -> Result<&[u8]> {
+        match &*self.0 {
+            // SAFETY: These are the owner's bytes. `borrowed` says what a write at the same time does.
+            Memory::Host { start, .. } => Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), self.spec().byte_len()) }),
+            Memory::Gpu(tensor) => tensor.as_bytes(),
+        }
+    }
+
+    /// Its device, and its first byte there.
+    fn place(&self) -> (DLDevice, *mut u8) {
+        match &*self.0 {
+            Memory::Host { start, .. } => (DLDevice::CPU, start.as_ptr()),
+            Memory::Gpu(tensor) => {
+                let (device, address) = tensor.device().zip(tensor.device_address()).expect("it is on a GPU");
+                let device = DLDevice { device_type: DLDeviceType(CUDA), device_id: device.ordinal() as i32 };
+                (device, address as *mut u8)
+            }
+        }
     }
 
     fn managed<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
         let prepared = Dynamic::compact(self.spec().shape()).prepare_as::<M>();
         let prepared = prepared.map_err(|error| PyBufferError::new_err(error.to_string()))?;
         let mut tensor = prepared.initialize(self.0.clone());
-        tensor.set_data(self.0.start.as_ptr().cast());
-        tensor.set_device(DLDevice::CPU).set_dtype(to_dlpack(self.spec().dtype()));
+        let (device, start) = self.place();
+        tensor.set_data(start.cast());
+        tensor.set_device(device).set_dtype(to_dlpack(self.spec().dtype()));
         // SAFETY: It describes the whole of writable, aligned memory, which its context keeps alive.
         Ok(unsafe { tensor.finish() })
     }
@@ -104,8 +124,8 @@ impl Tensor {
     }
 
     /// A copy of its elements, little-endian and in row-major order.
-    fn tobytes<'py>(&self, py: Python<'py>) -> Bound<'py, PyBytes> {
-        PyBytes::new(py, self.bytes())
+    fn tobytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, self.bytes().or_raise()?))
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
@@ -118,16 +138,17 @@ impl Tensor {
         copy: Option<bool>,
     ) -> PyResult<Py<PyAny>> {
         let source = match copy {
-            Some(true) => Self::copy_of(self.spec(), self.bytes()).or_raise()?,
+            Some(true) => Self::copy_of(self.spec(), self.bytes().or_raise()?).or_raise()?,
             _ => Self(self.0.clone()),
         };
         let request = ExportRequest::parse(stream, max_version, dl_device, None)?;
         let flags = DlpackFlags::empty();
-        request.export_zero_copy(py, DLDevice::CPU, flags, || source.managed(), || source.managed())
+        request.export_zero_copy(py, self.place().0, flags, || source.managed(), || source.managed())
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {
-        (DLDevice::CPU.device_type.0, DLDevice::CPU.device_id)
+        let (device, _) = self.place();
+        (device.device_type.0, device.device_id)
     }
 
     /// Lets NumPy's functions take it as it is.
@@ -145,12 +166,16 @@ impl Tensor {
     }
 
     /// Lets `copy` and `multiprocessing` take it.
-    fn __getnewargs__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyBytes>, &str, &[usize]) {
-        (self.tobytes(py), self.dtype(), self.spec().shape())
+    fn __getnewargs__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyBytes>, &str, &[usize])> {
+        Ok((self.tobytes(py)?, self.dtype(), self.spec().shape()))
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(format!("Tensor(dtype={}, shape={})", self.dtype(), self.shape(py)?))
+        let device = match self.__dlpack_device__() {
+            (CUDA, number) => format!(", device=cuda:{number}"),
+            _ => String::new(),
+        };
+        Ok(format!("Tensor(dtype={}, shape={}{device})", self.dtype(), self.shape(py)?))
     }
 }
 
@@ -166,6 +191,9 @@ impl<'py> IntoPyObject<'py> for Received {
 
     /// A tensor of a small message shares its packet's memory, and is copied.
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        if self.0.device().is_some() {
+            return Bound::new(py, Tensor(Arc::new(Memory::Gpu(self.0))));
+        }
         let tensor = match self.0.try_into_mut() {
             Ok(unshared) => Tensor::own(unshared),
             Err(shared) => {

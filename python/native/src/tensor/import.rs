@@ -6,22 +6,32 @@ use pyo3::{
     exceptions::{PyException, PyTypeError},
     intern,
     prelude::*,
-    types::IntoPyDict,
+    types::PyDict,
 };
-use tensorduct::{DType, Result, Tensor, TensorMut};
+use tensorduct::{DType, Result, Tensor, TensorMut, cuda::Device};
 
 use super::{
     borrowed::{Borrowed, Writable, is_host},
     dtype::dtype_name,
+    on_gpu::{self, CUDA},
 };
 use crate::{
     error::{OrRaise, invalid},
     mailbox::free_discarded,
 };
 
+/// An object's tensor, wherever it lies.
+enum Imported {
+    Host(Borrowed),
+    Gpu(TensorMut),
+}
+
 /// A tensor to read. It shares the object's memory if that is contiguous.
 pub fn input(object: &Bound<'_, PyAny>, name: &dyn Display) -> PyResult<Tensor> {
-    let borrowed = borrow(object, name)?;
+    let borrowed = match import(object, name, false)? {
+        Imported::Host(borrowed) => borrowed,
+        Imported::Gpu(tensor) => return Ok(tensor.freeze()),
+    };
     let spec = borrowed.spec().clone();
     match borrowed.into_contiguous() {
         Ok(memory) => Tensor::from_owner(spec.dtype(), spec.shape(), memory).or_raise(),
@@ -36,6 +46,9 @@ pub fn ids(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<i64>> {
         return object.extract().map_err(|error| explain(py, &name, error));
     }
     let tensor = input(object, &name)?;
+    if tensor.device().is_some() {
+        return Err(refuse(&name, "it is on a CUDA device; move it to the CPU"));
+    }
     let ids = match (tensor.dtype(), tensor.shape()) {
         (DType::I64, [_]) => tensor.as_slice::<i64>().or_raise()?.to_vec(),
         (DType::I32, [_]) => {
@@ -63,28 +76,33 @@ pub struct Outputs {
 
 impl Outputs {
     pub fn new(objects: &[(String, Bound<'_, PyAny>)]) -> PyResult<Self> {
-        let writables = objects.iter().map(|(name, object)| {
-            borrow(object, name)?.into_writable().map_err(|why| refuse(name, why))
-        });
-        let writables = writables.collect::<PyResult<Vec<_>>>()?;
-        if let Some((first, second)) = overlap(&writables) {
+        let mut on_host = Vec::new();
+        let mut tensors = Vec::new();
+        for (place, (name, object)) in objects.iter().enumerate() {
+            match import(object, name, true)? {
+                Imported::Host(it) => on_host.push((place, it.into_writable().map_err(|why| refuse(name, why))?)),
+                Imported::Gpu(tensor) => tensors.push((place, tensor)),
+            }
+        }
+        if let Some((first, second)) = overlap(&on_host).or_else(|| overlap_on_gpus(&tensors)) {
             let why = format!("it shares memory with {}", objects[first].0);
             return Err(refuse(&objects[second].0, why));
         }
-        let mut outputs = Self { tensors: Vec::new(), strided: Vec::new() };
-        for (place, (writable, (_, object))) in writables.into_iter().zip(objects).enumerate() {
+        let mut strided = Vec::new();
+        for (place, writable) in on_host {
             let spec = writable.spec().clone();
             let tensor = match writable.into_contiguous() {
                 Ok(memory) => TensorMut::from_owner(spec.dtype(), spec.shape(), memory),
-                Err(strided) => {
-                    let copy = object.py().detach(|| strided.copy());
-                    outputs.strided.push((place, strided));
+                Err(writable) => {
+                    let copy = objects[place].1.py().detach(|| writable.copy());
+                    strided.push((place, writable));
                     copy
                 }
             };
-            outputs.tensors.push(tensor.or_raise()?);
+            tensors.push((place, tensor.or_raise()?));
         }
-        Ok(outputs)
+        tensors.sort_by_key(|&(place, _)| place);
+        Ok(Self { tensors: tensors.into_iter().map(|(_, tensor)| tensor).collect(), strided })
     }
 
     /// For a use in which nothing could be copied back.
@@ -104,42 +122,72 @@ impl Outputs {
 }
 
 /// The places of two tensors that have a byte in common.
-fn overlap(tensors: &[Writable]) -> Option<(usize, usize)> {
-    fn find(ranges: impl Iterator<Item = (usize, Range<usize>)>) -> Option<(usize, usize)> {
-        let mut ranges: Vec<_> = ranges.collect();
-        ranges.sort_by_key(|(_, range)| range.start);
-        let pair = ranges.windows(2).find(|pair| pair[1].1.start < pair[0].1.end)?;
-        Some((pair[0].0, pair[1].0))
-    }
-    let tensors = tensors.iter().enumerate().filter(|(_, tensor)| !tensor.spec().is_empty());
-    find(tensors.clone().map(|(place, tensor)| (place, tensor.extent())))?;
+fn overlap(tensors: &[(usize, Writable)]) -> Option<(usize, usize)> {
+    let tensors = tensors.iter().filter(|(_, tensor)| !tensor.spec().is_empty());
+    find_overlap(tensors.clone().map(|(place, tensor)| (*place, tensor.extent())))?;
     // They may only be interleaved, as two columns of one matrix are.
-    find(tensors.flat_map(|(place, tensor)| tensor.addresses().map(move |run| (place, run))))
+    find_overlap(tensors.flat_map(|(place, tensor)| tensor.addresses().map(|run| (*place, run))))
 }
 
-fn borrow(object: &Bound<'_, PyAny>, name: &dyn Display) -> PyResult<Borrowed> {
+/// The same. All of a process's GPUs share one range of addresses.
+fn overlap_on_gpus(tensors: &[(usize, TensorMut)]) -> Option<(usize, usize)> {
+    let tensors = tensors.iter().filter(|(_, tensor)| !tensor.spec().is_empty());
+    find_overlap(tensors.filter_map(|(place, tensor)| {
+        let start = tensor.device_address()? as usize;
+        Some((*place, start..start + tensor.spec().byte_len()))
+    }))
+}
+
+fn find_overlap(ranges: impl Iterator<Item = (usize, Range<usize>)>) -> Option<(usize, usize)> {
+    let mut ranges: Vec<_> = ranges.collect();
+    ranges.sort_by_key(|(_, range)| range.start);
+    let pair = ranges.windows(2).find(|pair| pair[1].1.start < pair[0].1.end)?;
+    Some((pair[0].0, pair[1].0))
+}
+
+fn import(object: &Bound<'_, PyAny>, name: &dyn Display, writes: bool) -> PyResult<Imported> {
     let py = object.py();
     if !object.hasattr(intern!(py, "__dlpack__"))? {
         let kind = object.get_type().fully_qualified_name()?;
         return Err(refuse(name, format!("it is of type {kind}, and not a tensor with DLPack")));
     }
-    let managed = capsule(object)
-        .and_then(|capsule| dlpark::python::from_dlpack(capsule.as_borrowed(), None, None))
-        .map_err(|error| explain(py, name, error))?;
-    Borrowed::new(managed).map_err(|why| refuse(name, why))
+    let managed = |stream| {
+        capsule(object, stream)
+            .and_then(|capsule| dlpark::python::from_dlpack(capsule.as_borrowed(), None, None))
+            .map_err(|error| explain(py, name, error))
+    };
+    let imported = match gpu_of(object).map_err(|error| explain(py, name, error))? {
+        None => Borrowed::new(managed(None)?).map(Imported::Host),
+        Some(number) => {
+            // A stream of its own, so that it waits for no other tensor's kernels.
+            let device = Device::open(number).or_raise()?;
+            let stream = device.new_stream().or_raise()?;
+            on_gpu::borrow(managed(Some(stream.handle()))?, &device, &stream, writes).map(Imported::Gpu)
+        }
+    };
+    imported.map_err(|why| refuse(name, why))
 }
 
-fn capsule<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let py = object.py();
-    let (device_type, _): (u32, i64) =
-        object.call_method0(intern!(py, "__dlpack_device__"))?.extract()?;
-    if !is_host(device_type) {
-        let device = match object.getattr_opt("device")? {
-            Some(device) => device.to_string(),
-            None => format!("of DLPack type {device_type}"),
-        };
-        return Err(invalid(format!("it is on the device {device}; move it to the CPU")).into());
+/// The number of its CUDA device, or `None` in the CPU's memory.
+fn gpu_of(object: &Bound<'_, PyAny>) -> PyResult<Option<usize>> {
+    let (device_type, number): (u32, i64) =
+        object.call_method0(intern!(object.py(), "__dlpack_device__"))?.extract()?;
+    if is_host(device_type) {
+        return Ok(None);
     }
+    if let (CUDA, Ok(number)) = (device_type, usize::try_from(number)) {
+        return Ok(Some(number));
+    }
+    let device = match object.getattr_opt("device")? {
+        Some(device) => device.to_string(),
+        None => format!("of DLPack type {device_type}"),
+    };
+    Err(invalid(format!("it is on the device {device}; move it to the CPU")).into())
+}
+
+/// On a GPU, its library makes `stream` wait for the work that uses the tensor.
+fn capsule<'py>(object: &Bound<'py, PyAny>, stream: Option<usize>) -> PyResult<Bound<'py, PyAny>> {
+    let py = object.py();
     // PyTorch exports such a view's memory, whose signs are the opposite of its values'.
     if let Some(is_negated) = object.getattr_opt(intern!(py, "is_neg"))?
         && is_negated.call0()?.is_truthy()?
@@ -151,11 +199,16 @@ fn capsule<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         Some(flag) if flag.is_truthy()? => object.call_method0(intern!(py, "detach"))?,
         _ => object.clone(),
     };
-    let keywords = [(intern!(py, "max_version"), (1, 1))].into_py_dict(py)?;
+    let keywords = PyDict::new(py);
+    if let Some(stream) = stream {
+        keywords.set_item(intern!(py, "stream"), stream)?;
+    }
+    keywords.set_item(intern!(py, "max_version"), (1, 1))?;
     match object.call_method(intern!(py, "__dlpack__"), (), Some(&keywords)) {
         // The protocol has a library that predates this keyword asked again without it.
         Err(error) if error.is_instance_of::<PyTypeError>(py) => {
-            object.call_method0(intern!(py, "__dlpack__"))
+            keywords.del_item(intern!(py, "max_version"))?;
+            object.call_method(intern!(py, "__dlpack__"), (), Some(&keywords))
         }
         result => result,
     }

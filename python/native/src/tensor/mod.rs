@@ -4,6 +4,7 @@ mod borrowed;
 mod dtype;
 mod export;
 mod import;
+mod on_gpu;
 
 pub use dtype::{PythonDType, dtype_name};
 pub use export::{Received, Tensor, copy_of_ids};

@@ -11,6 +11,8 @@ from .._closing import AsyncClosing
 from .._cluster import AddressLike
 from .._endpoint import BaseEndpoint
 from .._errors import InvalidInput
+from .._message import TensorLike
+from .._rpc_client import buffers
 from .._replicas import Replicas, ReplicaStatus
 from .._rpc_client import BaseClient, BaseStream, ClientCall, unwrap
 from .._rpc_common import ApplicationError, Context, Handler, ServerLayer, context
@@ -45,10 +47,11 @@ class Client(BaseClient):
         idempotent: bool = False,
         headers: Mapping[str, str] | None = None,
         reply_headers: MutableMapping[str, str] | None = None,
+        into: Sequence[TensorLike] | None = None,
     ) -> Any:
         """Calls `method` and returns its reply. Leave the request's tensors alone until then."""
         with self._calling(method, timeout, headers, reply_headers) as native:
-            return unwrap(await run(native.call(request, idempotent)), self._address)
+            return unwrap(await run(native.call(request, idempotent, buffers(into))), self._address)
 
     async def notify(
         self,

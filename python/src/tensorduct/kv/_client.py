@@ -72,9 +72,12 @@ class Table:
         """
         return Ack(self._native.push(ids, rows, encoding).run(None))
 
-    def pull(self, ids: Ids | None = None, *, encoding: Encoding | None = None) -> Tensor:
-        """The rows `ids` in that order, or all rows, with this client's earlier pushes applied."""
-        return self._native.pull(ids, encoding).run(None)
+    def pull(self, ids: Ids | None = None, *, encoding: Encoding | None = None, into: TensorLike | None = None) -> Tensor:
+        """The rows `ids` in that order, or all rows, with this client's earlier pushes applied.
+
+        With `into`, they are written to that contiguous tensor, which may be on a GPU.
+        """
+        return self._native.pull(ids, encoding, into).run(None)
 
     def attach(self, server: int = 0) -> SharedTensor:
         """Maps the rows of a shared table that `server` holds, which must run on this host."""

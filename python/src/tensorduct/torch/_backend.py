@@ -48,7 +48,7 @@ class _ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
 def register() -> None:
     """Makes `init_process_group("tensorduct")` work."""
     if NAME.upper() not in dist.Backend._plugins:
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def collectives_of(process_group: dist.ProcessGroup) -> Collectives:

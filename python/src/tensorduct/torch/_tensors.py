@@ -8,8 +8,8 @@ from .. import InvalidInput, Tensor
 
 
 def check_input(tensor: torch.Tensor) -> None:
-    """Refuses a tensor that is not dense, or not on the CPU."""
-    if tensor.device.type != "cpu":
+    """Refuses a tensor that is not dense, or is on neither the CPU nor a CUDA device."""
+    if tensor.device.type not in ("cpu", "cuda"):
         raise InvalidInput(f"a tensor is on the device {tensor.device}; move it to the CPU")
     if tensor.layout != torch.strided:
         raise InvalidInput(f"only all_reduce takes a tensor with the layout {tensor.layout}")

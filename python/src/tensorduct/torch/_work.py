@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .. import Operation, Outcome, TimedOut
+from ._streams import in_stream_order
 
 
 class Work(dist.Work):
@@ -25,7 +26,7 @@ class Work(dist.Work):
         self._operation = operation
         self._outputs = outputs
         # None once it has run.
-        self._finish = finish
+        self._finish = finish and in_stream_order(outputs, finish)
         self._finish_error: Exception | None = None
         self._lock = threading.Lock()
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None

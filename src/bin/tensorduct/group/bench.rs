@@ -13,7 +13,10 @@ use tensorduct::{
 };
 
 use super::values;
-use crate::common::{Node, as_client, blocking, say};
+use crate::{
+    common::{Node, as_client, blocking, say},
+    device::Memory,
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -32,6 +35,9 @@ pub(crate) struct Args {
     /// How the elements travel: exact, f16, bf16 or int8
     #[arg(long, value_name = "E", default_value_t = Encoding::Exact)]
     encoding: Encoding,
+    /// Where the tensors lie: cpu, cuda or cuda:N
+    #[arg(long, value_name = "D", default_value_t)]
+    device: Memory,
     /// Use an elastic group, instead of a fixed one
     #[arg(long)]
     elastic: bool,
@@ -55,6 +61,7 @@ enum Op {
 struct Job {
     op: Op,
     encoding: Encoding,
+    memory: Memory,
     rank: u32,
     size: u32,
     /// The elements of the whole tensor.
@@ -68,7 +75,8 @@ pub(super) async fn run(args: Args) -> Result<()> {
     if matches!(args.op, Op::AllGather | Op::ReduceScatter) {
         len -= len % size as usize;
     }
-    let job = Job { op: args.op, encoding: args.encoding, rank, size, len };
+    let job = Job { op: args.op, encoding: args.encoding, memory: args.device, rank, size, len };
+    job.memory.check().await?;
     let endpoint = args.node.endpoint()?;
     let seconds = as_client(&endpoint, async {
         let group = join(&endpoint, &args, job).await?;
@@ -110,12 +118,19 @@ impl Job {
                 Ok(tensor)
             })
             .await?;
+            tensor = self
+                .memory
+                .take_in(tensor.freeze())
+                .await?
+                .try_into_mut()
+                .expect("it has one owner");
             group.barrier().await?;
             let began = Instant::now();
             let (whole, received) = self.operate(group, tensor).await?;
             seconds.push(began.elapsed().as_secs_f64());
             // Checking takes the processor from ranks on this host that are still being timed.
             group.barrier().await?;
+            let whole = if self.memory.is_gpu() { whole.to_host().await? } else { whole };
             tensor = blocking(move || self.check(round, whole, &received)).await?;
         }
         let exact = group.with_encoding(Encoding::Exact);
@@ -182,6 +197,7 @@ fn report(args: &Args, job: Job, seconds: &[f64]) -> Result<()> {
             "bytes": bytes,
             "ranks": job.size,
             "encoding": job.encoding.to_string(),
+            "device": job.memory.to_string(),
             "p50_us": median * 1e6,
             "rounds_us": Vec::from_iter(seconds.iter().map(|seconds| (seconds * 1e6).round())),
         }));

@@ -65,7 +65,7 @@ impl SlotReader {
     /// peer. A descriptor never waits for a reader, so neither do the slots behind this one.
     pub(super) fn empty_slot(
         &mut self,
-        session: &Session,
+        session: &Arc<Session>,
         slots: &Slots,
         cx: &mut Context<'_>,
     ) -> Result<Option<SlotRecord>> {
@@ -92,7 +92,7 @@ impl SlotReader {
     /// Finds where a stripe goes. `None` if its descriptor has not come.
     fn begin(
         &mut self,
-        session: &Session,
+        session: &Arc<Session>,
         header: StripeHeader,
         cx: &mut Context<'_>,
     ) -> Result<Option<Current>> {

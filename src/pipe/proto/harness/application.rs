@@ -66,7 +66,9 @@ impl Application {
 
     pub(crate) fn send(&mut self, network: &mut Network, len: usize) -> Poll<Result<()>> {
         let tensor = Tensor::from(vec![self.sent.len() as u8; len]);
-        let mut slot = Some(Outgoing::new(Message::new().with_tensor("x", tensor)));
+        let mut slot = Some(Outgoing::new(Message::new().with_tensor("x", tensor), || {
+            unreachable!("it is on the host")
+        }));
         let task = self.sender.as_mut().expect("the sending handle is there");
         ready!(task.poll("send", |cx| {
             network.change(self.side, self.id, |pipe, connection| {
@@ -98,9 +100,10 @@ impl Application {
             }))? {
                 Next::Message(taken) => break taken.into_message().unwrap(),
                 Next::NeedsMemory(number, plan) => {
-                    let assembly = plan.carry_out().unwrap();
+                    let assembly = plan.carry_out(std::task::Waker::noop()).unwrap().into();
                     network.change(side, id, |pipe, _| pipe.install(number, &assembly));
                 }
+                Next::NeedsCopy(..) => unreachable!("no buffer is on a GPU"),
                 Next::LacksMemory(_, error) => panic!("{error}"),
                 Next::End => return Poll::Ready(Ok(None)),
             }

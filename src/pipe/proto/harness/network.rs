@@ -163,17 +163,20 @@ impl Network {
 
     /// Delivers the `nth` of those, unless it has to wait for its descriptor.
     pub(crate) fn deliver_stripe(&mut self, side: usize, nth: usize) -> bool {
-        let Stripe { header, source } = self.ends[side].stripes[nth].clone();
+        let stripe = self.ends[side].stripes[nth].clone();
+        let header = stripe.header;
         let assembly = match self.with(1 - side, |table| table.locate_stripe(&header)) {
             Destination::NotYetKnown => return false,
             Destination::Gone => None,
             Destination::Here(assembly) => Some(assembly),
-            Destination::Prepare(plan) => Some(plan.carry_out().unwrap()),
+            Destination::Prepare(plan) => {
+                Some(plan.carry_out(std::task::Waker::noop()).unwrap().into())
+            }
         };
         self.ends[side].stripes.remove(nth);
         let Some(assembly) = assembly else { return true };
         let mut reader = assembly.reader(header.index).unwrap();
-        assembly.write(&mut reader, 0, &source.cut(header.index).unwrap().concat()).unwrap();
+        assembly.write(&mut reader, 0, &stripe.cut().unwrap().concat()).unwrap();
         assembly.end(reader).unwrap();
         self.receive(1 - side, |table| {
             table.change(header.pipe, |pipe, connection| {
