@@ -199,8 +199,8 @@ impl Event {
         let mut event = null_mut();
         let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: The pointer is to a local.
-        context
-            .enter(|| check(unsafe { sys::cuEventCreate(&mut event, flags) }, "make an event"))?;
+        let create = || check(unsafe { sys::cuEventCreate(&mut event, flags) }, "make an event");
+        context.enter(create)?;
         Ok(Self { context, handle: event as usize })
     }
 

@@ -2,6 +2,8 @@
 
 use std::{future::poll_fn, ops::Range};
 
+use bytes::Bytes;
+
 use super::{Lent, Loan, Tensor, TensorMut};
 use crate::{Error, Result, cuda::Copies};
 
@@ -55,7 +57,9 @@ impl Tensor {
                     copies.download(piece, move |bytes| {
                         match part {
                             Lent::Host(mut part) => part.bytes_mut().copy_from_slice(bytes),
-                            Lent::Device(part) => copies_on.upload(part, filler(bytes.to_vec())),
+                            Lent::Device(part) => {
+                                copies_on.upload(part, filler(Bytes::copy_from_slice(bytes)))
+                            }
                         }
                         Ok(())
                     });
@@ -65,9 +69,9 @@ impl Tensor {
     }
 }
 
-fn filler(bytes: impl AsRef<[u8]>) -> impl FnOnce(&mut [u8]) -> Result<()> {
+fn filler(bytes: Bytes) -> impl FnOnce(&mut [u8]) -> Result<()> {
     move |pinned| {
-        pinned.copy_from_slice(bytes.as_ref());
+        pinned.copy_from_slice(&bytes);
         Ok(())
     }
 }
