@@ -70,8 +70,8 @@ def driver(library, endpoint, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(library), prepend=os.pathsep)
 
 
-def check(source):
-    result = run(script(PRELUDE + textwrap.dedent(source)), timeout=120)
+def check(source, *args):
+    result = run(script(PRELUDE + textwrap.dedent(source), *args), timeout=120)
     assert result.returncode == 0, result.stderr
 
 
@@ -109,7 +109,8 @@ def test_gpu_tensors_that_cannot_be_used_are_named(driver):
 
 
 def test_calls_tables_and_groups_take_and_fill_gpu_memory(driver):
-    check("""
+    check(
+        """
         values = np.arange(600_000, dtype=np.float32).reshape(-1, 2)
         server = td.rpc.serve(endpoint, "127.0.0.1:0", {"echo": lambda request: request})
         client = td.rpc.Client(endpoint, server.address)
@@ -133,9 +134,10 @@ def test_calls_tables_and_groups_take_and_fill_gpu_memory(driver):
                 own = OnGpu(values + rank)
                 group.all_reduce(own, "sum")
                 return (own.array == values * 2 + 1).all()
-        sys.argv.append(%r)
         assert list(concurrent.futures.ThreadPoolExecutor(2).map(member, [0, 1])) == [True, True]
-        """ % free_address())
+        """,
+        free_address(),
+    )
 
 
 @pytest.mark.parametrize("flags", ["", "--no-shared-memory", "--via rpc", "--encoding int8"])

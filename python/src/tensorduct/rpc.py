@@ -18,9 +18,8 @@ from ._cluster import AddressLike
 from ._endpoint import BaseEndpoint
 from ._errors import InvalidInput
 from ._message import TensorLike
-from ._rpc_client import buffers
 from ._replicas import Replicas, ReplicaStatus
-from ._rpc_client import BaseClient, BaseStream, ClientCall, unwrap
+from ._rpc_client import BaseClient, BaseStream, ClientCall, buffers, unwrap
 from ._rpc_common import ApplicationError, Context, Handler, ServerLayer, context
 from ._stats import Health
 

@@ -70,7 +70,12 @@ impl RpcClient {
         Ok(pairs(&lock(&self.0.value()?.1)))
     }
 
-    fn call(&self, request: &Bound<'_, PyAny>, idempotent: bool, into: Option<Vec<Bound<'_, PyAny>>>) -> PyResult<Future> {
+    fn call(
+        &self,
+        request: &Bound<'_, PyAny>,
+        idempotent: bool,
+        into: Option<Vec<Bound<'_, PyAny>>>,
+    ) -> PyResult<Future> {
         let request = Value::from_python(request)?;
         let label = |(place, object)| (format!("into[{place}]"), object);
         let into = into.map(|objects| Vec::from_iter(objects.into_iter().enumerate().map(label)));

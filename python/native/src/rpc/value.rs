@@ -102,7 +102,8 @@ impl Value {
         let mut tensors = Vec::new();
         self.find_tensors(&mut tensors);
         if tensors.len() != buffers.len() {
-            let text = format!("`into` has {} for the reply's {} tensors", buffers.len(), tensors.len());
+            let text =
+                format!("`into` has {} for the reply's {} tensors", buffers.len(), tensors.len());
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         for (tensor, buffer) in tensors.into_iter().zip(buffers) {
@@ -115,7 +116,9 @@ impl Value {
         match self {
             Self::Tensor(tensor) => found.push(tensor),
             Self::List(items) => items.iter_mut().for_each(|item| item.find_tensors(found)),
-            Self::Map(entries) => entries.iter_mut().for_each(|(_, value)| value.find_tensors(found)),
+            Self::Map(entries) => {
+                entries.iter_mut().for_each(|(_, value)| value.find_tensors(found))
+            }
             _ => {}
         }
     }

@@ -5,7 +5,9 @@
 use std::{ptr::NonNull, sync::Arc};
 
 use dlpark::{
-    DlpackFlags, Managed, ManagedTensorBase, ffi::{DLDevice, DLDeviceType}, metadata::Dynamic,
+    DlpackFlags, Managed, ManagedTensorBase,
+    ffi::{DLDevice, DLDeviceType},
+    metadata::Dynamic,
     python::ExportRequest,
 };
 use pyo3::{
@@ -16,7 +18,10 @@ use pyo3::{
 };
 use tensorduct::{Result, TensorMut, TensorSpec};
 
-use super::{dtype::{PythonDType, dtype_name, to_dlpack}, on_gpu::CUDA};
+use super::{
+    dtype::{PythonDType, dtype_name, to_dlpack},
+    on_gpu::CUDA,
+};
 use crate::error::{OrRaise, invalid};
 
 /// A writable tensor in the CPU's memory, or in the GPU's memory that it was received into.
@@ -63,8 +68,10 @@ impl Tensor {
 
     fn bytes(&self) -> Result<&[u8]> {
         match &*self.0 {
-            // SAFETY: These are the owner's bytes. `borrowed` says what a write at the same time does.
-            Memory::Host { start, .. } => Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), self.spec().byte_len()) }),
+            Memory::Host { start, .. } => {
+                // SAFETY: These are the owner's bytes. `borrowed` says what a write at the same time does.
+                Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), self.spec().byte_len()) })
+            }
             Memory::Gpu(tensor) => tensor.as_bytes(),
         }
     }
@@ -74,8 +81,12 @@ impl Tensor {
         match &*self.0 {
             Memory::Host { start, .. } => (DLDevice::CPU, start.as_ptr()),
             Memory::Gpu(tensor) => {
-                let (device, address) = tensor.device().zip(tensor.device_address()).expect("it is on a GPU");
-                let device = DLDevice { device_type: DLDeviceType(CUDA), device_id: device.ordinal() as i32 };
+                let (device, address) =
+                    tensor.device().zip(tensor.device_address()).expect("it is on a GPU");
+                let device = DLDevice {
+                    device_type: DLDeviceType(CUDA),
+                    device_id: device.ordinal() as i32,
+                };
                 (device, address as *mut u8)
             }
         }
@@ -143,7 +154,13 @@ impl Tensor {
         };
         let request = ExportRequest::parse(stream, max_version, dl_device, None)?;
         let flags = DlpackFlags::empty();
-        request.export_zero_copy(py, self.place().0, flags, || source.managed(), || source.managed())
+        request.export_zero_copy(
+            py,
+            self.place().0,
+            flags,
+            || source.managed(),
+            || source.managed(),
+        )
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {
@@ -166,7 +183,10 @@ impl Tensor {
     }
 
     /// Lets `copy` and `multiprocessing` take it.
-    fn __getnewargs__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyBytes>, &str, &[usize])> {
+    fn __getnewargs__<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<(Bound<'py, PyBytes>, &str, &[usize])> {
         Ok((self.tobytes(py)?, self.dtype(), self.spec().shape()))
     }
 

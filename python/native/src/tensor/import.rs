@@ -80,7 +80,9 @@ impl Outputs {
         let mut tensors = Vec::new();
         for (place, (name, object)) in objects.iter().enumerate() {
             match import(object, name, true)? {
-                Imported::Host(it) => on_host.push((place, it.into_writable().map_err(|why| refuse(name, why))?)),
+                Imported::Host(it) => {
+                    on_host.push((place, it.into_writable().map_err(|why| refuse(name, why))?))
+                }
                 Imported::Gpu(tensor) => tensors.push((place, tensor)),
             }
         }
@@ -162,7 +164,8 @@ fn import(object: &Bound<'_, PyAny>, name: &dyn Display, writes: bool) -> PyResu
             // A stream of its own, so that it waits for no other tensor's kernels.
             let device = Device::open(number).or_raise()?;
             let stream = device.new_stream().or_raise()?;
-            on_gpu::borrow(managed(Some(stream.handle()))?, &device, &stream, writes).map(Imported::Gpu)
+            on_gpu::borrow(managed(Some(stream.handle()))?, &device, &stream, writes)
+                .map(Imported::Gpu)
         }
     };
     imported.map_err(|why| refuse(name, why))

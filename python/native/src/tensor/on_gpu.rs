@@ -22,7 +22,12 @@ unsafe impl Send for Owner {}
 
 /// The tensor of `managed`, whose library has made `stream` wait for the work that it has been given.
 /// The error says what is wrong with the tensor.
-pub fn borrow(managed: ImportedDlpack, device: &Device, stream: &Stream, writes: bool) -> Result<TensorMut, String> {
+pub fn borrow(
+    managed: ImportedDlpack,
+    device: &Device,
+    stream: &Stream,
+    writes: bool,
+) -> Result<TensorMut, String> {
     let tensor = managed.validate().map_err(|error| error.to_string())?;
     let found = tensor.device();
     if found.device_type.0 != CUDA || usize::try_from(found.device_id) != Ok(device.ordinal()) {
@@ -44,7 +49,9 @@ pub fn borrow(managed: ImportedDlpack, device: &Device, stream: &Stream, writes:
     let address = (tensor.data_ptr().addr() as u64).wrapping_add(tensor.byte_offset());
     let owner = Owner(Some(managed));
     // SAFETY: DLPack promises that the elements are there while `managed` lives, and they lie side by side.
-    let borrowed = unsafe { TensorMut::from_device_address(device, spec.dtype(), spec.shape(), address, owner) };
+    let borrowed = unsafe {
+        TensorMut::from_device_address(device, spec.dtype(), spec.shape(), address, owner)
+    };
     let ordered = borrowed.and_then(|mut tensor| tensor.order_after(stream).map(|()| tensor));
     ordered.map_err(|error| error.to_string())
 }

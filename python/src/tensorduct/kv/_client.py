@@ -72,7 +72,13 @@ class Table:
         """
         return Ack(self._native.push(ids, rows, encoding).run(None))
 
-    def pull(self, ids: Ids | None = None, *, encoding: Encoding | None = None, into: TensorLike | None = None) -> Tensor:
+    def pull(
+        self,
+        ids: Ids | None = None,
+        *,
+        encoding: Encoding | None = None,
+        into: TensorLike | None = None,
+    ) -> Tensor:
         """The rows `ids` in that order, or all rows, with this client's earlier pushes applied.
 
         With `into`, they are written to that contiguous tensor, which may be on a GPU.

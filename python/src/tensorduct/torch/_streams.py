@@ -17,7 +17,7 @@ def in_stream_order(outputs: list[torch.Tensor], finish: Finish) -> Finish:
     called = torch.cuda.current_stream(device).record_event()
 
     def on_a_side_stream(outcome: Outcome) -> None:
-        stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        stream = torch.cuda.Stream(device)
         stream.wait_event(called)
         with torch.cuda.stream(stream):
             finish(outcome)
