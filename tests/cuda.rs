@@ -398,6 +398,25 @@ mod groups {
     }
 
     #[tokio::test]
+    async fn an_operation_behind_a_stuck_kernel_can_be_dropped_or_times_out_and_fails_for_all() {
+        let (gpu, (first, second)) = (Gpu::new(), pair(false).await);
+        let mut on_gpu = gpu.holding(&floats(LEN, 1.0));
+        let _stuck = gpu.keep_busy(&mut on_gpu);
+        drop(first.all_reduce(&mut on_gpu, ReduceOp::Sum));
+        let hasty = first.with_timeout(ms(1000)).all_reduce(&mut on_gpu, ReduceOp::Sum);
+        for _ in 0..2 {
+            let mut theirs = floats(LEN, 2.0).try_into_mut().unwrap();
+            fails(
+                second.all_reduce(&mut theirs, ReduceOp::Sum).await,
+                ErrorKind::InvalidInput,
+                &["CUDA stream"],
+            );
+        }
+        fails(hasty.await, ErrorKind::TimedOut, &["CUDA stream"]);
+        tokio::try_join!(first.barrier(), second.barrier()).unwrap();
+    }
+
+    #[tokio::test]
     async fn a_copy_that_fails_fails_its_operation_for_all_and_the_group_goes_on() {
         let (gpu, (first, second)) = (Gpu::new(), pair(false).await);
         let source = gpu.holding(&floats(LEN, 1.0)).freeze();

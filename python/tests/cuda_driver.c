@@ -12,14 +12,14 @@
 #define HOST(address) ((void *)((address) ^ DEVICE_BIT))
 #define IN_CONTEXT if (depth == 0) return INVALID_CONTEXT
 
-enum { OK = 0, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201, NOT_READY = 600 };
+enum { OK = 0, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201, NOT_READY = 600, UNKNOWN = 999 };
 
 struct copy { void *to; const void *from; size_t len; struct copy *next; };
 struct stream { struct copy *first, *last; long given, done; int is_held; };
 struct event { struct stream *stream; long given; };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static __thread int depth;
+static __thread int depth, capture_mode;
 
 static int give(struct stream *stream, void *to, const void *from, size_t len) {
     IN_CONTEXT;
@@ -39,7 +39,14 @@ void test_hold(struct stream *stream, int is_held) {
     pthread_mutex_unlock(&mutex);
 }
 
-int cuInit(unsigned flags) { return getenv("TEST_NO_DEVICE") ? NO_DEVICE : OK; }
+int cuInit(unsigned flags) { return getenv("TEST_NO_DEVICE") ? NO_DEVICE : getenv("TEST_BROKEN") ? UNKNOWN : OK; }
+int cuGetErrorName(int error, const char **name) { *name = error == UNKNOWN ? "CUDA_ERROR_UNKNOWN" : "?"; return OK; }
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int old = capture_mode;
+    capture_mode = *mode;
+    *mode = old;
+    return OK;
+}
 int cuDeviceGetCount(int *count) { *count = 1; return OK; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return OK; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = &mutex; return OK; }
@@ -84,6 +91,8 @@ int cuEventRecord(struct event *event, struct stream *stream) {
 // Each question that is answered with "not ready" lets one copy happen.
 int cuEventQuery(struct event *event) {
     IN_CONTEXT;
+    // As if another thread were always capturing a graph, which only the relaxed mode allows this in.
+    if (capture_mode != 2) return UNKNOWN;
     pthread_mutex_lock(&mutex);
     struct stream *stream = event->stream;
     int is_ready = !stream->is_held && stream->done >= event->given;

@@ -98,6 +98,47 @@ def test_a_pipe_reads_and_writes_gpu_memory_only_after_its_streams_work(driver):
         """)
 
 
+def test_a_receive_that_is_tried_again_and_again_gets_its_message(driver):
+    check("""
+        values = np.arange(3_000_000, dtype=np.float32)
+        target = OnGpu(np.zeros_like(values))
+        near.send({"x": values})
+        while True:
+            try:
+                far.recv(0.001, into={"x": target})
+                break
+            except td.TimedOut:
+                pass
+        assert (target.array == values).all()
+        """)
+
+
+def test_a_tensor_is_exported_while_its_gpu_is_pytorchs_current_one(driver):
+    check("""
+        import contextlib, sys, types
+        current = []
+
+        @contextlib.contextmanager
+        def device(number):
+            current.append(number)
+            yield
+            current.pop()
+
+        class OfTorch(OnGpu):
+            def __dlpack__(self, **keywords):
+                assert current == [0]
+                return super().__dlpack__(**keywords)
+
+        cuda = types.SimpleNamespace(device=device, is_initialized=lambda: True)
+        from_dlpack = lambda _: OfTorch(np.full(3, 7.0))
+        sys.modules["torch"] = types.SimpleNamespace(cuda=cuda, from_dlpack=from_dlpack)
+        near.send({"x": OfTorch(np.ones(3))})
+        far.send(far.recv(into={"x": OfTorch(np.zeros(3))}))
+        assert np.from_dlpack(near.recv()["x"]).tolist() == [7] * 3 and not current
+        del sys.modules["torch"]
+        """)
+
+
 def test_gpu_tensors_that_cannot_be_used_are_named(driver):
     check("""
         array = np.zeros((4, 4), np.float32)
@@ -164,6 +205,7 @@ def test_group_bench_runs_on_a_gpu(driver, monkeypatch, operation):
     [
         ("TEST_NO_DEVICE", "cuda", "no CUDA device 0; this process sees 0"),
         ("TEST_NOTHING", "cuda:3", "no CUDA device 3; this process sees 1"),
+        ("TEST_BROKEN", "cuda", "CUDA cannot start: CUDA_ERROR_UNKNOWN"),
         ("TEST_FULL", "cuda", "CUDA cannot allocate 40000000 bytes: it is out of memory"),
     ],
 )

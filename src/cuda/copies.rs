@@ -1,7 +1,7 @@
 //! Copies to and from GPUs that are waited for together.
 
 use std::{
-    sync::{Arc, Condvar, Mutex, Weak},
+    sync::{Arc, Condvar, Mutex, Weak, atomic::AtomicBool},
     task::{Context, Poll, Waker},
 };
 
@@ -24,6 +24,7 @@ pub(crate) struct WeakCopies(Weak<Shared>);
 struct Shared {
     state: Mutex<State>,
     ended: Condvar,
+    gives_up: Arc<AtomicBool>,
 }
 
 #[derive(Debug, Default)]
@@ -75,6 +76,12 @@ impl Copies {
         outcome.map_or(Poll::Pending, Poll::Ready)
     }
 
+    /// Has those that wait for a stream's work fail, so that all end soon.
+    #[cfg(feature = "group")]
+    pub(crate) fn stop_waiting(&self) {
+        self.0.gives_up.store(true, std::sync::atomic::Ordering::Relaxed);
+    }
+
     /// Blocks until none is under way.
     #[cfg(feature = "group")]
     pub(crate) fn wait(&self) {
@@ -91,7 +98,14 @@ impl Copies {
         lock(&self.0.state).under_way += 1;
         let copies = self.clone();
         let on_end = Box::new(move |result| copies.end_one(result));
-        bytes.device().clone().submit(Job { bytes, direction, access: Some(access), on_end });
+        let gives_up = self.0.gives_up.clone();
+        bytes.device().clone().submit(Job {
+            bytes,
+            direction,
+            access: Some(access),
+            gives_up,
+            on_end,
+        });
     }
 
     fn end_one(&self, result: Result<()>) {

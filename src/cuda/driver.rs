@@ -43,6 +43,6 @@ pub(super) trait PinnedBuffer: Send {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Direction {
-    ToHost,
     ToDevice,
+    ToHost,
 }

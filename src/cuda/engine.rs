@@ -10,7 +10,11 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::mpsc::{self, Receiver, Sender},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc::{self, Receiver, Sender},
+    },
     thread,
     time::Duration,
 };
@@ -19,7 +23,7 @@ use super::{
     driver::{Direction, Driver, PinnedBuffer},
     memory::DeviceBytes,
 };
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Together they take over a millisecond to cross PCIe 4.0, which outlasts many pauses between looks.
 const BUFFERS: usize = 32;
@@ -37,6 +41,8 @@ pub(super) struct Job {
     pub(super) bytes: DeviceBytes,
     pub(super) direction: Direction,
     pub(super) access: Option<Access>,
+    /// Once this is set, it fails if its stream's work is not done.
+    pub(super) gives_up: Arc<AtomicBool>,
     /// Called once the job has let go of all memory.
     pub(super) on_end: Box<dyn FnOnce(Result<()>) + Send>,
 }
@@ -45,7 +51,8 @@ struct Engine {
     submitted: Receiver<Job>,
     /// By their allocation.
     waiting: BTreeMap<usize, Vec<Job>>,
-    ready: VecDeque<Job>,
+    /// By their direction. Those to the GPU go first, since they hold memory on the host.
+    ready: [VecDeque<Job>; 2],
     in_flight: Vec<(Job, Box<dyn PinnedBuffer>)>,
     free: Vec<Box<dyn PinnedBuffer>>,
 }
@@ -56,7 +63,7 @@ pub(super) fn start(driver: &dyn Driver) -> Result<Sender<Job>> {
     let mut engine = Engine {
         submitted,
         waiting: BTreeMap::new(),
-        ready: VecDeque::new(),
+        ready: Default::default(),
         in_flight: Vec::new(),
         free: driver.pinned_buffers(BUFFERS)?,
     };
@@ -100,17 +107,22 @@ impl Engine {
     fn release_waiting(&mut self) {
         self.waiting.retain(|_, jobs| {
             match jobs[0].bytes.is_ready() {
-                Ok(false) => return true,
-                Ok(true) => self.ready.extend(jobs.drain(..)),
+                Ok(false) => {
+                    let text = "the operation was dropped or timed out while its CUDA stream had earlier work";
+                    for job in jobs.extract_if(.., |job| job.gives_up.load(Relaxed)) {
+                        job.end(Err(Error::new(ErrorKind::TimedOut, text)));
+                    }
+                }
+                Ok(true) => jobs.drain(..).for_each(|job| self.ready[job.direction as usize].push_back(job)),
                 Err(error) => jobs.drain(..).for_each(|job| job.end(Err(error.clone()))),
             }
-            false
+            !jobs.is_empty()
         });
     }
 
     fn start_ready(&mut self) {
         while let Some(buffer) = self.free.last_mut()
-            && let Some(mut job) = self.ready.pop_front()
+            && let Some(mut job) = self.ready.iter_mut().find_map(VecDeque::pop_front)
         {
             let started = job
                 .access_if(Direction::ToDevice, &mut **buffer)

@@ -11,7 +11,10 @@ use std::{
     thread,
 };
 
-use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream_flags};
+use cudarc::driver::{
+    DriverError,
+    sys::{self, CUevent_flags, CUresult, CUstream_flags, CUstreamCaptureMode},
+};
 
 use super::{
     device::Device,
@@ -45,7 +48,7 @@ struct Event {
 
 struct Buffer {
     address: usize,
-    /// The streams of all buffers' copies to the host and to the GPU, which can run at once.
+    /// The streams of all buffers' copies, by their direction. The two can run at once.
     streams: [usize; 2],
     /// Recorded after its copy.
     event: Event,
@@ -102,7 +105,13 @@ impl Context {
     fn enter<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: The context was retained, and is never released.
         check(unsafe { sys::cuCtxPushCurrent_v2(self.0 as _) }, "use the device")?;
+        // Otherwise our calls would fail, and spoil the capture, while any thread captures a CUDA graph.
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: The pointer is to a local.
+        let mut swap_mode = || _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        swap_mode();
         let result = work();
+        swap_mode();
         // SAFETY: It pops what was pushed above, into a local.
         let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
         result
@@ -250,21 +259,27 @@ impl PinnedBuffer for Buffer {
             }
         };
         context.enter(|| check(copy(), "copy a tensor"))?;
-        if let Err(error) = self.event.record(stream) {
-            // SAFETY: The stream is never destroyed. Nothing else can tell when the copy has ended.
-            let wait = || unsafe { sys::cuStreamSynchronize(stream as _) };
-            let _ = context.enter(|| check(wait(), "copy a tensor"));
-            return Err(error);
-        }
+        self.event.record(stream).inspect_err(|_| self.wait_for_streams())?;
         self.is_in_flight = true;
         Ok(())
     }
 
     fn is_done(&mut self) -> Result<bool> {
-        // An error here has ended all work in the context.
-        let verdict = self.event.is_reached();
+        let verdict = self.event.is_reached().inspect_err(|_| self.wait_for_streams());
         self.is_in_flight = matches!(verdict, Ok(false));
         verdict
+    }
+}
+
+impl Buffer {
+    /// For when its event cannot tell whether its copy has ended. If this fails too, so has all work
+    /// in the context.
+    fn wait_for_streams(&self) {
+        for stream in self.streams {
+            // SAFETY: The stream is never destroyed.
+            let wait = || unsafe { sys::cuStreamSynchronize(stream as _) };
+            let _ = self.event.context.enter(|| check(wait(), "copy a tensor"));
+        }
     }
 }
 
@@ -275,7 +290,11 @@ fn check(result: CUresult, what: &str) -> Result<()> {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
             (ErrorKind::OutOfMemory, "it is out of memory".into())
         }
-        other => (ErrorKind::Io, format!("{other:?}")),
+        // The driver names it, since it may know codes that are newer than the bindings.
+        other => match DriverError(other).error_name() {
+            Ok(name) => (ErrorKind::Io, name.to_string_lossy().into_owned()),
+            Err(_) => (ErrorKind::Io, format!("error {}", other as u32)),
+        },
     };
     Err(Error::new(kind, format!("CUDA cannot {what}: {why}")))
 }

@@ -105,7 +105,7 @@ impl<'a> Loan<'a> {
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         while self.copy_some() {}
-        self.mirrors.wait_for_copies();
+        self.mirrors.end_copies();
         if let Some(read) = self.read.upgrade() {
             for tensor in lock(&read).iter_mut() {
                 if let Ok(copy) = tensor.as_bytes().and_then(|bytes| copy_of(tensor.spec(), bytes))

@@ -85,9 +85,10 @@ impl Mirrors {
         self.copies.as_ref().map_or(Poll::Ready(Ok(())), |copies| copies.poll(cx))
     }
 
-    /// Blocks until then.
-    pub(super) fn wait_for_copies(&self) {
+    /// Blocks until then, but for no kernel: a copy that waits for one fails.
+    pub(super) fn end_copies(&self) {
         if let Some(copies) = &self.copies {
+            copies.stop_waiting();
             copies.wait();
         }
     }

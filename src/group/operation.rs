@@ -32,7 +32,8 @@ use crate::{
 /// them, so the members stay in step. In an elastic group they then hold all of the input or all of
 /// the result. In a fixed one they may hold some of each. A dropped [`recv`](super::Group::recv) takes
 /// no message. A newcomer that drops its first [`sync`](super::Group::sync) leaves the group.
-/// With tensors on a GPU, dropping it blocks until their copies to or from the host have ended.
+/// With tensors on a GPU, dropping it blocks until their copies have ended. If those still wait for
+/// a stream's work, the operation fails for all members.
 #[must_use = "an operation that is dropped goes on, but its outcome and its result are lost"]
 pub struct Operation<'a> {
     membership: Arc<Membership>,

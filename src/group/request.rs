@@ -113,6 +113,16 @@ impl Collective {
 }
 
 impl Request {
+    /// How long the operation that made this request may wait.
+    pub(super) fn timeout(&self) -> Option<Duration> {
+        match self {
+            Self::Collective(Collective { caller, .. }) | Self::Send(Send { caller, .. }) => {
+                Some(caller.timeout)
+            }
+            _ => None,
+        }
+    }
+
     /// Fails the operation that made this request, if any waits for it.
     pub(super) fn refuse(self, error: Error) {
         match self {

@@ -45,6 +45,11 @@ impl Loan {
         (loan, Lent::Host(bytes))
     }
 
+    /// Whether `other` stands for the tensor's memory, none of which is still lent.
+    pub(crate) fn is_same_memory(&self, other: &TensorMut) -> bool {
+        Arc::strong_count(&self.0) == 1 && self.0.is_same_memory(other)
+    }
+
     /// The tensor, unless some part of it is still lent.
     pub(crate) fn reclaim(self) -> Option<TensorMut> {
         // This also makes the writes of the threads that dropped the parts visible here.

@@ -127,6 +127,15 @@ impl TensorMut {
         self.device_bytes().is_some()
     }
 
+    /// Whether both stand for the same memory, as two that borrow it from another library can.
+    pub(super) fn is_same_memory(&self, other: &Self) -> bool {
+        let start = |tensor: &Self| tensor.buffer.bytes()[tensor.offset..].as_ptr();
+        match (self.device_bytes(), other.device_bytes()) {
+            (None, None) => start(self) == start(other),
+            (ours, theirs) => ours == theirs,
+        }
+    }
+
     /// A tensor to leave in the place of another.
     #[cfg(feature = "group")]
     pub(crate) fn empty() -> Self {

@@ -141,6 +141,11 @@ impl Assembly {
         Ok(())
     }
 
+    /// Whether it is complete, and in the very memory of `buffers`.
+    pub(crate) fn lies_in(&self, buffers: &[TensorMut]) -> bool {
+        lock(&self.loans).iter().zip(buffers).all(|(loan, buffer)| loan.is_same_memory(buffer))
+    }
+
     /// Its copies to or from a GPU, if it has any.
     pub(crate) fn copies(&self) -> Option<&Copies> {
         self.copies.as_ref()

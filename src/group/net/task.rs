@@ -75,7 +75,7 @@ pub(in crate::group) struct Status {
 struct Task {
     participant: Participant,
     commands: mpsc::UnboundedReceiver<Command>,
-    held: Option<(Copies, Request)>,
+    held: Option<Held>,
     finder: Finder,
     links: BTreeMap<MemberId, Link>,
     joining: Option<Joining>,
@@ -83,6 +83,13 @@ struct Task {
     meter: Meter,
     round_trip: Duration,
     timer: Pin<Box<Sleep>>,
+}
+
+/// A request whose tensors are still coming from a GPU.
+struct Held {
+    copies: Copies,
+    request: Request,
+    deadline: Instant,
 }
 
 struct Joining {
@@ -226,7 +233,10 @@ impl Task {
             && let Poll::Ready(command) = self.commands.poll_recv(cx)
         {
             match command {
-                Some(Command::AfterCopies(copies, request)) => self.held = Some((copies, request)),
+                Some(Command::AfterCopies(copies, request)) => {
+                    let deadline = now + request.timeout().unwrap_or_default();
+                    self.held = Some(Held { copies, request, deadline });
+                }
                 Some(Command::Request(request)) => self.participant.take_request(request, now),
                 Some(Command::Subgroup(ranks, reply)) => {
                     let view = self.participant.view().expect("a handle with a rank has a view");
@@ -240,9 +250,12 @@ impl Task {
 
     /// Takes the request that waits for its tensors, if they have come. Returns whether none waits now.
     fn take_held(&mut self, cx: &Context<'_>, now: Instant) -> bool {
-        let Some((copies, _)) = &self.held else { return true };
+        let Some(Held { copies, deadline, .. }) = &self.held else { return true };
+        if now >= *deadline {
+            copies.stop_waiting();
+        }
         let Poll::Ready(copied) = copies.poll(cx) else { return false };
-        match (copied, self.held.take().expect("it was just seen").1) {
+        match (copied, self.held.take().expect("it was just seen").request) {
             (Ok(()), request) => self.participant.take_request(request, now),
             (Err(error), Request::Collective(mut call)) => {
                 call.spoil(&error);
@@ -377,8 +390,9 @@ impl Task {
             .joining
             .iter()
             .flat_map(|wait| wait.founds_from.into_iter().chain([wait.deadline]));
-        let joining = joining.filter(|&time| time > now);
-        let Some(deadline) = joining.chain(self.participant.next_deadline(now)).min() else {
+        let own =
+            joining.chain(self.held.as_ref().map(|held| held.deadline)).filter(|&time| time > now);
+        let Some(deadline) = own.chain(self.participant.next_deadline(now)).min() else {
             return false;
         };
         // Each operation has a later deadline than the last. To wake early once costs less than to

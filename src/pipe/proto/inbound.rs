@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     Error, Result, TensorMut,
-    cuda::{Copies, WeakCopies},
+    cuda::WeakCopies,
     sync::Waiter,
     wire::{Assembly, Encoder, Frame, Reason},
 };
@@ -199,7 +199,7 @@ impl Inbound {
         }
         match self.end() {
             Some(end) => Poll::Ready(end.to_result().map(|()| None)),
-            None => self.wait(cx, connection),
+            None => self.wait(self.copies_have_ended(), cx, connection),
         }
     }
 
@@ -219,6 +219,8 @@ impl Inbound {
                 "message {number} does not fit the buffers posted for it, and waits for `unpost`"
             ))));
         }
+        // Asked first, since the last copy may make the message whole at any moment.
+        let copies_have_ended = self.copies_have_ended();
         if first.is_whole() {
             return Poll::Ready(Ok(self.take_whole(connection)));
         }
@@ -229,7 +231,7 @@ impl Inbound {
             Incoming::Striped(Striped { memory: Memory::Lacking(error), .. }) => {
                 Poll::Ready(Ok(Next::LacksMemory(self.taken, error.clone())))
             }
-            _ => self.wait(cx, connection),
+            _ => self.wait(copies_have_ended, cx, connection),
         }
     }
 
@@ -391,9 +393,14 @@ impl Inbound {
         };
         let needs_gpu =
             |buffers: &[TensorMut]| has_copies || buffers.iter().any(TensorMut::is_on_device);
-        if let Some(buffers) = self.posted.take_first_if(needs_gpu) {
-            self.copied += 1;
-            return Next::NeedsCopy(self.taken, Box::new(first.start_again(buffers)));
+        match self.posted.take_first_if(needs_gpu) {
+            // A receive that is tried again lends the same memory again.
+            Some(buffers) if first.lies_in(&buffers) => connection.effects.discard(buffers),
+            Some(buffers) => {
+                self.copied += 1;
+                return Next::NeedsCopy(self.taken, Box::new(first.start_again(buffers)));
+            }
+            None => {}
         }
         let taken = self.pop(connection).expect("there is a first message");
         self.copied += u64::from(taken.copy_into.is_some());
@@ -419,13 +426,19 @@ impl Inbound {
         usize::try_from(number.checked_sub(self.taken)?).ok()
     }
 
+    fn copies_have_ended(&self) -> bool {
+        self.copies.iter().filter_map(WeakCopies::upgrade).all(|copies| copies.outcome().is_some())
+    }
+
     /// Gives the error if this direction has failed, and otherwise has the reader woken at news.
-    fn wait<T>(&mut self, cx: &Context<'_>, connection: &mut ConnectionState) -> Poll<Result<T>> {
+    fn wait<T>(
+        &mut self,
+        copies_have_ended: bool,
+        cx: &Context<'_>,
+        connection: &mut ConnectionState,
+    ) -> Poll<Result<T>> {
         // After the error, the owner of a buffer may use it again, so no copy may still write to it.
-        let has_ended = |copies: Copies| copies.outcome().is_some();
-        if let Some(failure) = self.ending.failure()
-            && self.copies.iter().filter_map(WeakCopies::upgrade).all(has_ended)
-        {
+        if let Some(failure) = self.ending.failure().filter(|_| copies_have_ended) {
             return Poll::Ready(Err(failure.error.clone()));
         }
         connection.effects.register(&mut self.reader, cx);

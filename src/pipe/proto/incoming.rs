@@ -108,6 +108,11 @@ impl Incoming {
         assembly.copies()?.outcome()
     }
 
+    /// Whether a whole message has landed in the very memory of `buffers`.
+    pub(super) fn lies_in(&self, buffers: &[TensorMut]) -> bool {
+        matches!(self, Self::Striped(Striped { memory: Memory::Assembling(assembly), .. }) if assembly.lies_in(buffers))
+    }
+
     /// Takes a whole message out, to be copied to `buffers` by the plan.
     pub(super) fn start_again(&mut self, buffers: Vec<TensorMut>) -> (Taken, AssemblyPlan) {
         let (descriptor, stripe_shift) = match self {

@@ -153,22 +153,49 @@ fn import(object: &Bound<'_, PyAny>, name: &dyn Display, writes: bool) -> PyResu
         let kind = object.get_type().fully_qualified_name()?;
         return Err(refuse(name, format!("it is of type {kind}, and not a tensor with DLPack")));
     }
-    let managed = |stream| {
+    let managed = |object: &Bound<'_, PyAny>, stream| {
         capsule(object, stream)
             .and_then(|capsule| dlpark::python::from_dlpack(capsule.as_borrowed(), None, None))
             .map_err(|error| explain(py, name, error))
     };
     let imported = match gpu_of(object).map_err(|error| explain(py, name, error))? {
-        None => Borrowed::new(managed(None)?).map(Imported::Host),
+        None => Borrowed::new(managed(object, None)?).map(Imported::Host),
         Some(number) => {
             // A stream of its own, so that it waits for no other tensor's kernels.
             let device = Device::open(number).or_raise()?;
             let stream = device.new_stream().or_raise()?;
-            on_gpu::borrow(managed(Some(stream.handle()))?, &device, &stream, writes)
-                .map(Imported::Gpu)
+            let managed =
+                with_torch_device(object, number, |object| managed(object, Some(stream.handle())))?;
+            on_gpu::borrow(managed, &device, &stream, writes).map(Imported::Gpu)
         }
     };
     imported.map_err(|why| refuse(name, why))
+}
+
+/// Calls `export` as PyTorch needs it, if that has been using a GPU.
+fn with_torch_device<T>(
+    object: &Bound<'_, PyAny>,
+    number: usize,
+    export: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>,
+) -> PyResult<T> {
+    let modules = object.py().import("sys")?.getattr("modules")?.cast_into::<PyDict>()?;
+    let Some(torch) = modules.get_item("torch")? else { return export(object) };
+    let cuda = torch.getattr("cuda")?;
+    if !cuda.call_method0("is_initialized")?.is_truthy()? {
+        return export(object);
+    }
+    // One of ours knows of no stream, but PyTorch's kernels may be writing to it.
+    let object = match object.is_instance_of::<super::export::Tensor>() {
+        true => torch.call_method1("from_dlpack", (object,))?,
+        false => object.clone(),
+    };
+    // PyTorch exports only the tensors of the thread's current device.
+    let current = cuda.call_method1("device", (number,))?;
+    current.call_method0("__enter__")?;
+    let exported = export(&object);
+    let none = object.py().None();
+    current.call_method1("__exit__", (&none, &none, &none))?;
+    exported
 }
 
 /// The number of its CUDA device, or `None` in the CPU's memory.

@@ -13,6 +13,7 @@ from .. import Feedback, Group, InvalidInput, Operation, Outcome
 from .._group import ReduceOp
 from ._monitored import monitored_barrier
 from ._rendezvous import Node
+from ._streams import nothing_to_write
 from ._tensors import check_output, fill, flatten
 from ._work import Work
 
@@ -319,6 +320,8 @@ def _in_place(tensors: Tensors, reduces: bool = False) -> Tensors:
 
 def _write_back(tensors: Tensors, flats: Tensors) -> Callable[[Outcome], None]:
     """Finishes an operation in place, which has used copies of the tensors that are strided."""
+    if all(tensor.data_ptr() == flat.data_ptr() for tensor, flat in zip(tensors, flats)):
+        return nothing_to_write
 
     def finish(_: Outcome) -> None:
         for tensor, flat in zip(tensors, flats):

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -87,7 +88,9 @@ class Work(dist.Work):
     def get_future(self) -> "torch.futures.Future[list[torch.Tensor]]":
         """A future of the outputs. Its callbacks get a thread on which they may block."""
         if self._future is None:
-            inner: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+            # With its GPUs, it makes a consumer's stream wait for the kernels of its callbacks.
+            gpus: list[Any] = list({output.device for output in self._outputs if output.is_cuda})
+            inner: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future(devices=gpus)
             # To C++, `set_exception` looks like a value. Only `then` makes a real error of it.
             self._future = inner.then(lambda done: done.wait())
             self._operation.add_done_callback(lambda: self._resolve(inner))
