@@ -102,8 +102,11 @@ impl Value {
         let mut tensors = Vec::new();
         self.find_tensors(&mut tensors);
         if tensors.len() != buffers.len() {
-            let text =
-                format!("`into` has {} for the reply's {} tensors", buffers.len(), tensors.len());
+            let text = format!(
+                "the reply has {} tensors, but `into` has {}",
+                tensors.len(),
+                buffers.len()
+            );
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         for (tensor, buffer) in tensors.into_iter().zip(buffers) {
