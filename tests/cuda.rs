@@ -121,6 +121,15 @@ async fn a_tensor_on_a_gpu_gives_no_host_bytes_and_is_copied_every_way() {
 }
 
 #[tokio::test]
+async fn a_copy_that_is_cancelled_behind_a_kernel_lets_go_of_its_buffer_at_once() {
+    let (gpu, values) = (Gpu::new(), random(3_000_000));
+    let mut buffer = gpu.buffer_for(&values);
+    let _stuck = gpu.keep_busy(&mut buffer);
+    assert!(values.copy_into(buffer).now_or_never().is_none());
+    assert_eq!(gpu.simulator.allocations(), 0);
+}
+
+#[tokio::test]
 async fn messages_of_any_size_go_between_gpus_and_hosts_on_every_path() {
     let gpu = Gpu::new();
     let paths = [(Cluster::udp(), 1), (Cluster::udp(), 4), (Cluster::loopback(), 1)];

@@ -77,14 +77,13 @@ impl Copies {
     }
 
     /// Has those that wait for a stream's work fail, so that all end soon.
-    #[cfg(feature = "group")]
     pub(crate) fn stop_waiting(&self) {
         self.0.gives_up.store(true, std::sync::atomic::Ordering::Relaxed);
     }
 
-    /// Blocks until none is under way.
-    #[cfg(feature = "group")]
-    pub(crate) fn wait(&self) {
+    /// Blocks until none is under way, but for no kernel: a copy that waits for one fails.
+    pub(crate) fn end(&self) {
+        self.stop_waiting();
         let waited = self.0.ended.wait_while(lock(&self.0.state), |state| state.under_way > 0);
         drop(waited.unwrap_or_else(std::sync::PoisonError::into_inner));
     }

@@ -88,8 +88,7 @@ impl Mirrors {
     /// Blocks until then, but for no kernel: a copy that waits for one fails.
     pub(super) fn end_copies(&self) {
         if let Some(copies) = &self.copies {
-            copies.stop_waiting();
-            copies.wait();
+            copies.end();
         }
     }
 }

@@ -7,22 +7,32 @@ use bytes::Bytes;
 use super::{Lent, Loan, Tensor, TensorMut};
 use crate::{Error, Result, cuda::Copies};
 
+/// Keeps a copy from writing to a buffer whose owner has been told that the work is cancelled.
+struct EndOnDrop(Copies);
+
+impl Drop for EndOnDrop {
+    fn drop(&mut self) {
+        self.0.end();
+    }
+}
+
 impl Tensor {
     /// Fills `buffer`, which has the same dtype and shape, and gives it back. Either may be on a GPU.
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, so is the buffer, once no copy is in flight.
+    /// Dropping the future drops the buffer. It blocks until the copies have ended, and gives up those
+    /// that wait for a stream's work.
     pub async fn copy_into(&self, buffer: TensorMut) -> Result<TensorMut> {
         if self.spec() != buffer.spec() {
             let text =
                 format!("the tensor is {}, but its buffer is {}", self.spec(), buffer.spec());
             return Err(Error::invalid(text));
         }
-        let copies = Copies::default();
+        let copies = EndOnDrop(Copies::default());
         let (loan, memory) = Loan::anywhere(buffer);
-        self.start_copy(0..self.byte_len(), memory, &copies);
-        poll_fn(|cx| copies.poll(cx)).await?;
+        self.start_copy(0..self.byte_len(), memory, &copies.0);
+        poll_fn(|cx| copies.0.poll(cx)).await?;
         Ok(loan.reclaim().expect("every copy has given its memory back"))
     }
 
@@ -30,7 +40,7 @@ impl Tensor {
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future changes nothing.
+    /// As for [`copy_into`](Self::copy_into).
     pub async fn to_host(&self) -> Result<Self> {
         if !self.is_on_device() {
             return Ok(self.clone());
