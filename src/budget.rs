@@ -143,6 +143,20 @@ impl State {
     }
 }
 
+impl Share {
+    /// Adds `amount` to this share if it fits now, or else says how much of the budget is in use.
+    #[cfg(feature = "kv")]
+    pub(crate) fn try_grow(&mut self, amount: u64) -> Result<(), u64> {
+        self.amount += std::mem::take(&mut self.budget.try_take(amount)?.amount);
+        Ok(())
+    }
+
+    #[cfg(feature = "kv")]
+    pub(crate) fn limit(&self) -> u64 {
+        self.budget.limit
+    }
+}
+
 impl Drop for Share {
     fn drop(&mut self) {
         self.budget.give_back(self.amount);

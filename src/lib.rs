@@ -26,6 +26,8 @@ pub mod group;
 pub mod kv;
 mod per_process;
 mod pipe;
+#[cfg(any(feature = "graph", feature = "kv"))]
+mod prefetch;
 pub mod queue;
 mod ranks;
 mod retry;

@@ -25,14 +25,17 @@
 
 mod block;
 mod csr;
+mod draw;
 mod edge_list;
 mod ids;
+mod pairs;
 mod receiver;
 mod sampler;
 mod sender;
 mod stamp;
 mod store;
 mod subgraph;
+mod weighted;
 
 pub use block::Block;
 pub use csr::Graph;
@@ -42,5 +45,6 @@ pub use sampler::Sampler;
 pub use sender::Sender;
 pub use store::{Domain, Store, StoreServer, StoreSpec};
 pub use subgraph::Subgraph;
+pub use weighted::WeightedGraph;
 
 const SERVICE: &str = "tensorduct.graph";

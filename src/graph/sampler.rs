@@ -1,24 +1,32 @@
-//! Uniform neighbour sampling.
+//! Neighbour sampling, from nodes or from edges.
 //!
 //! The cost is cache misses in the parent graph. So a hop is several short loops, each making one
 //! kind of access that depends on no other, and the processor overlaps their misses.
 
-use std::{collections::BTreeMap, fmt, iter::once, ops::Range};
+use std::{collections::BTreeMap, fmt, iter::once, ops::Range, sync::Arc};
 
-use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::index};
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rustc_hash::FxHashMap;
 
 use super::{
-    Graph, Subgraph,
+    Graph, Subgraph, WeightedGraph,
+    draw::Drawer,
     ids::{Ids, check_within},
+    pairs::{Ends, LeftOut, NEGATIVE, POSITIVE},
 };
-use crate::{Result, sync::blocking};
+use crate::{Error, ErrorKind, Result, prefetch::prefetch, sync::blocking};
 
 /// A table with a slot for every node beats hashing until it has this many slots for each lookup.
 /// It also keeps the sampler's memory in proportion to its batches, and not to the graph.
 const SLOTS_PER_LOOKUP: usize = 32;
 
-/// Cuts [`Subgraph`]s from a graph, drawing in-neighbours uniformly and without replacement.
+/// A row's weights are fetched this many rows before they are needed.
+const ROWS_AHEAD: usize = 8;
+
+/// The most negative pairs in one subgraph. Their lists then take 8 GiB.
+const MAX_NEGATIVES: usize = 1 << 28;
+
+/// Cuts [`Subgraph`]s from a graph, drawing in-neighbours without replacement.
 ///
 /// The same graph, settings, seed and calls give the same subgraphs. One sampler uses one thread
 /// at a time, so give each thread a sampler of its own.
@@ -33,15 +41,24 @@ const SLOTS_PER_LOOKUP: usize = 32;
 /// ```
 pub struct Sampler {
     graph: Graph,
-    self_loops: bool,
-    keep_nodes: bool,
-    rng: Xoshiro256PlusPlus,
+    options: Options,
+    drawer: Drawer,
     /// From the inputs to the seeds. These and the rest are kept only for their memory.
     hops: Vec<Hop>,
     rows: Vec<Range<usize>>,
     slots: Vec<u32>,
     /// 0, 1, 2, ..., of which every subgraph's `edge_ids` is a prefix.
     counting: Option<Ids>,
+}
+
+#[derive(Clone)]
+struct Options {
+    self_loops: bool,
+    keep_nodes: bool,
+    /// Row by row.
+    weights: Option<Arc<[f32]>>,
+    negatives: usize,
+    negatives_from: Range<i64>,
 }
 
 #[derive(Default)]
@@ -60,15 +77,21 @@ impl Sampler {
     /// The fan-out that takes every neighbour.
     pub const ALL: usize = usize::MAX;
 
-    /// A sampler with one hop for each of `fanouts`, the most in-edges that a node keeps.
+    /// A sampler with one hop for each of `fanouts`, the most in-edges that a node keeps. It
+    /// draws them uniformly.
     ///
     /// As in DGL, the input layer comes first: with `[15, 10, 5]`, each seed draws 5.
     pub fn new(graph: &Graph, fanouts: &[usize], seed: u64) -> Self {
         Self {
             graph: graph.clone(),
-            self_loops: false,
-            keep_nodes: false,
-            rng: Xoshiro256PlusPlus::seed_from_u64(seed),
+            options: Options {
+                self_loops: false,
+                keep_nodes: false,
+                weights: None,
+                negatives: 1,
+                negatives_from: 0..graph.num_nodes() as i64,
+            },
+            drawer: Drawer::new(Xoshiro256PlusPlus::seed_from_u64(seed)),
             hops: fanouts.iter().map(|&fanout| Hop { fanout, ..Hop::default() }).collect(),
             rows: Vec::new(),
             slots: Vec::new(),
@@ -76,11 +99,19 @@ impl Sampler {
         }
     }
 
+    /// As [`new`](Self::new), but a node draws each edge in proportion to its weight among those that
+    /// are left, as with DGL's `prob`. An edge of weight 0 is never drawn, whatever the fan-out.
+    pub fn weighted(graph: &WeightedGraph, fanouts: &[usize], seed: u64) -> Self {
+        let mut sampler = Self::new(&graph.graph, fanouts, seed);
+        sampler.options.weights = Some(graph.weights.clone());
+        sampler
+    }
+
     /// Adds a self-loop, beyond the fan-out, to each destination that drew none. Its id in the
     /// parent is -1.
     #[must_use]
     pub fn self_loops(mut self, add: bool) -> Self {
-        self.self_loops = add;
+        self.options.self_loops = add;
         self
     }
 
@@ -88,22 +119,68 @@ impl Sampler {
     /// a block's source features then belongs to its destination `i`.
     #[must_use]
     pub fn keep_nodes(mut self, keep: bool) -> Self {
-        self.keep_nodes = keep;
+        self.options.keep_nodes = keep;
+        self
+    }
+
+    /// Sets how many negative pairs [`sample_edges`](Self::sample_edges) draws for each edge. The
+    /// default is 1.
+    #[must_use]
+    pub fn negatives(mut self, for_each_edge: usize) -> Self {
+        self.options.negatives = for_each_edge;
+        self
+    }
+
+    /// Draws the destinations of negative pairs from `nodes` alone, such as the items in a graph of
+    /// users and items. By default they are drawn from all nodes.
+    #[must_use]
+    pub fn negatives_from(mut self, nodes: Range<i64>) -> Self {
+        self.options.negatives_from = nodes;
         self
     }
 
     /// Samples the neighbourhood of `seeds`. A repeated seed keeps each place, and draws for each.
     pub fn sample(&mut self, seeds: &[i64]) -> Result<Subgraph> {
-        check_within("seeds", seeds, 0, 0..self.graph.num_nodes() as i64, "a node")?;
-        let mut hops = std::mem::take(&mut self.hops);
-        let mut destinations = seeds;
-        for hop in hops.iter_mut().rev() {
-            self.pick(destinations, hop);
-            self.number(destinations, hop);
-            destinations = &hop.nodes;
+        self.check_nodes("seeds", seeds)?;
+        self.sample_without(seeds, &LeftOut::default())
+    }
+
+    /// Samples what a model needs to predict the edges from each of `sources` to the destination in
+    /// the same place. They need not be in the graph.
+    ///
+    /// Every edge between the two nodes of such a pair is left out, in both directions, as if the
+    /// graph lacked it. Each pair also gets [`negatives`](Self::negatives): its source, with a
+    /// destination that is drawn uniformly. As in DGL, one of those may happen to be an edge.
+    ///
+    /// The subgraph's seeds are the ends of all these pairs, each once.
+    /// [`positive_pairs`](Subgraph::positive_pairs) and [`negative_pairs`](Subgraph::negative_pairs)
+    /// give the pairs by their places among the seeds.
+    ///
+    /// ```
+    /// use tensorduct::graph::{Graph, Sampler};
+    ///
+    /// let graph = Graph::from_edges(3, &[0, 1, 2], &[1, 0, 1])?;
+    /// let subgraph = Sampler::new(&graph, &[10], 7).negatives(0).sample_edges(&[0], &[1])?;
+    /// assert_eq!(subgraph.seeds(), [0, 1]);
+    /// assert_eq!(subgraph.positive_pairs()?, (&[0][..], &[1][..]));
+    /// assert_eq!(subgraph.edge_mapping(), [2]);
+    /// # Ok::<(), tensorduct::Error>(())
+    /// ```
+    pub fn sample_edges(&mut self, sources: &[i64], destinations: &[i64]) -> Result<Subgraph> {
+        let (count, given) = (sources.len(), destinations.len());
+        if count != given {
+            return Err(Error::invalid(format!(
+                "there are {count} sources but {given} destinations"
+            )));
         }
-        self.hops = hops;
-        self.assemble(seeds)
+        self.check_nodes("sources", sources)?;
+        self.check_nodes("destinations", destinations)?;
+        let (negative_sources, negative_destinations) = self.draw_negatives(sources)?;
+        let mut ends = Ends::default();
+        let positive = ends.add(sources, destinations)?;
+        let negative = ends.add(&negative_sources, &negative_destinations)?;
+        let subgraph = self.sample_without(&ends.nodes, &LeftOut::new(sources, destinations))?;
+        Ok(subgraph.with_feature(POSITIVE, positive).with_feature(NEGATIVE, negative))
     }
 
     /// As [`sample`](Self::sample), but on one of tokio's threads for blocking. The runtime meanwhile
@@ -113,26 +190,98 @@ impl Sampler {
     ///
     /// If the future is dropped, the sampler goes on as if this had not been called.
     pub async fn sample_in_background(&mut self, seeds: &[i64]) -> Result<Subgraph> {
+        let seeds = seeds.to_vec();
+        self.in_background(move |sampler| sampler.sample(&seeds)).await
+    }
+
+    /// The same for [`sample_edges`](Self::sample_edges).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the sampler goes on as if this had not been called.
+    pub async fn sample_edges_in_background(
+        &mut self,
+        sources: &[i64],
+        destinations: &[i64],
+    ) -> Result<Subgraph> {
+        let (sources, destinations) = (sources.to_vec(), destinations.to_vec());
+        self.in_background(move |sampler| sampler.sample_edges(&sources, &destinations)).await
+    }
+
+    async fn in_background(
+        &mut self,
+        sample: impl FnOnce(&mut Self) -> Result<Subgraph> + Send + 'static,
+    ) -> Result<Subgraph> {
         let fanouts: Vec<_> = self.hops.iter().map(|hop| hop.fanout).collect();
-        let stand_in = Self { rng: self.rng.clone(), ..Self::new(&self.graph, &fanouts, 0) };
-        let stand_in = stand_in.self_loops(self.self_loops).keep_nodes(self.keep_nodes);
-        let (mut sampler, seeds) = (std::mem::replace(self, stand_in), seeds.to_vec());
-        let (subgraph, sampler) = blocking(move || Ok((sampler.sample(&seeds), sampler))).await?;
+        let stand_in = Self {
+            options: self.options.clone(),
+            drawer: Drawer::new(self.drawer.rng.clone()),
+            ..Self::new(&self.graph, &fanouts, 0)
+        };
+        let mut sampler = std::mem::replace(self, stand_in);
+        let (subgraph, sampler) = blocking(move || Ok((sample(&mut sampler), sampler))).await?;
         *self = sampler;
         subgraph
     }
 
+    fn check_nodes(&self, name: &str, nodes: &[i64]) -> Result<()> {
+        check_within(name, nodes, 0, 0..self.graph.num_nodes() as i64, "a node")
+    }
+
+    /// The sources and the destinations of the negative pairs for edges from `sources`.
+    fn draw_negatives(&mut self, sources: &[i64]) -> Result<(Vec<i64>, Vec<i64>)> {
+        let Options { negatives: each, negatives_from: from, .. } = &self.options;
+        let (count, nodes) = (sources.len().saturating_mul(*each), self.graph.num_nodes());
+        if count > MAX_NEGATIVES {
+            let edges = sources.len();
+            let text =
+                format!("{each} negatives for each of {edges} edges are over {MAX_NEGATIVES}");
+            return Err(Error::new(ErrorKind::TooLarge, text));
+        }
+        if count > 0 && (from.is_empty() || from.start < 0 || from.end > nodes as i64) {
+            let text = format!("negatives cannot be drawn from {from:?}; the nodes are 0..{nodes}");
+            return Err(Error::invalid(text));
+        }
+        let sources = sources.iter().flat_map(|&source| std::iter::repeat_n(source, *each));
+        let destinations = (0..count).map(|_| self.drawer.rng.random_range(from.clone()));
+        Ok((sources.collect(), destinations.collect()))
+    }
+
+    fn sample_without(&mut self, seeds: &[i64], left_out: &LeftOut) -> Result<Subgraph> {
+        let mut hops = std::mem::take(&mut self.hops);
+        let mut destinations = seeds;
+        for hop in hops.iter_mut().rev() {
+            self.pick(destinations, left_out, hop);
+            self.number(destinations, hop);
+            destinations = &hop.nodes;
+        }
+        self.hops = hops;
+        self.assemble(seeds)
+    }
+
     /// Fills `ends` and `picks`.
-    fn pick(&mut self, destinations: &[i64], Hop { fanout, ends, picks, .. }: &mut Hop) {
+    fn pick(&mut self, destinations: &[i64], left_out: &LeftOut, hop: &mut Hop) {
+        let Hop { fanout, ends, picks, .. } = hop;
         let (indptr, indices) = (self.graph.indptr(), self.graph.indices());
         let row = |&node: &i64| indptr[node as usize] as usize..indptr[node as usize + 1] as usize;
         refill(&mut self.rows, destinations.iter().map(row));
         ends.clear();
         picks.clear();
-        for (row, &node) in self.rows.iter().zip(destinations) {
-            let start = picks.len();
-            choose(&mut self.rng, row.clone(), *fanout, picks);
-            if self.self_loops && picks[start..].iter().all(|&pick| indices[pick] != node) {
+        for (place, &node) in destinations.iter().enumerate() {
+            let (row, start) = (self.rows[place].clone(), picks.len());
+            let allowed = |edge: usize| !left_out.has(indices[edge], node);
+            match (self.options.weights.as_deref(), left_out.touches(node)) {
+                (None, false) => self.drawer.uniform(row, *fanout, picks),
+                (None, true) => self.drawer.uniform_among(row, *fanout, allowed, picks),
+                (Some(weights), is_touched) => {
+                    if let Some(coming) = self.rows.get(place + ROWS_AHEAD) {
+                        prefetch(bytemuck::cast_slice(&weights[coming.clone()]));
+                    }
+                    let allowed = |edge| !is_touched || allowed(edge);
+                    self.drawer.weighted(row, weights, *fanout, allowed, picks);
+                }
+            }
+            if self.options.self_loops && picks[start..].iter().all(|&pick| indices[pick] != node) {
                 picks.push(indices.len() + node as usize);
             }
             ends.push(picks.len());
@@ -146,7 +295,7 @@ impl Sampler {
             indices.get(pick).copied().unwrap_or_else(|| (pick - indices.len()) as i64)
         };
         refill(sources, picks.iter().map(source));
-        let kept = if self.keep_nodes { destinations } else { &[] };
+        let kept = if self.options.keep_nodes { destinations } else { &[] };
         refill(nodes, kept.iter().copied());
         // Backwards, so that the first place of a repeated seed is the one that stays.
         let kept = kept.iter().enumerate().rev();
@@ -248,35 +397,6 @@ impl fmt::Debug for Sampler {
             .field("fanouts", &fanouts)
             .finish_non_exhaustive()
     }
-}
-
-/// Appends `count` of `row` in rising order, every such set being as likely, or all of a short row.
-#[inline]
-fn choose(rng: &mut Xoshiro256PlusPlus, row: Range<usize>, count: usize, picks: &mut Vec<usize>) {
-    let len = row.len();
-    if len <= count {
-        return picks.extend(row);
-    }
-    if len > 64 {
-        let start = picks.len();
-        picks.extend(index::sample(rng, len, count).into_iter().map(|at| row.start + at));
-        return picks[start..].sort_unstable();
-    }
-    // Floyd's algorithm on a mask, for those to take or those to leave, whichever are fewer.
-    let draws = count.min(len - count);
-    let mut mask = 0_u64;
-    for last in (len - draws) as u32..len as u32 {
-        let bit = 1 << rng.random_range(0..=last);
-        mask |= if mask & bit == 0 { bit } else { 1 << last };
-    }
-    if draws != count {
-        mask = !mask;
-    }
-    picks.extend((0..count).map(|_| {
-        let at = mask.trailing_zeros();
-        mask &= mask - 1;
-        row.start + at as usize
-    }));
 }
 
 /// 0, and then the running sum of `sizes`.

@@ -39,14 +39,7 @@ fn messages_are_those_of_the_first_release() {
     assert_eq!(super::SERVICE, "tensorduct.kv");
     let (table, ids) =
         (|| TableRef { name: "t".into(), generation: 5 }, || Tensor::from(vec![0_i64]));
-    let definition = |rule| Definition {
-        name: "t".into(),
-        dtype: DType::F32,
-        shape: vec![4, 2],
-        rule,
-        shared: false,
-        refuse_non_finite: false,
-    };
+    let definition = |rule| Definition { rule, ..Definition::new("t".into(), DType::F32, &[4, 2]) };
     let manifest = || Manifest::parse(include_str!("../../tests/kv/golden/manifest.json")).unwrap();
 
     check(
@@ -59,6 +52,7 @@ fn messages_are_those_of_the_first_release() {
             number: 7,
             settled: 6,
             push: Some(Push { table: table(), ids: ids(), rows: ids() }),
+            change: None,
         },
     );
     check("welcome", Answer::Welcome { incarnation: 1, remembered: true, revision: 0 });
@@ -90,8 +84,8 @@ fn messages_are_those_of_the_first_release() {
     }
     call("", Describe { name: Some("t".into()) });
     call("", Delete { table: table(), unless_complete: true });
-    call("0", Pull { table: table(), rows: Selection::Ids(ids()), encoding: 3 });
-    call("1", Pull { table: table(), rows: Selection::Range(0..2), encoding: 0 });
+    call("0", Pull { table: table(), rows: Selection::Ids(ids()), encoding: 3, peek: false });
+    call("1", Pull { table: table(), rows: Selection::Range(0..2), encoding: 0, peek: false });
     call(
         "",
         Barrier {

@@ -16,6 +16,7 @@
 //! # Ok(()) }
 //! ```
 
+mod buckets;
 mod client;
 mod columns;
 #[cfg(test)]
@@ -23,13 +24,15 @@ mod golden;
 mod number;
 pub(crate) mod protocol;
 mod rounding;
+pub(crate) mod rule;
 pub(crate) mod server;
 mod snapshot;
 pub(crate) mod spec;
 
 pub use client::{Ack, Client, Outcome, PushError, SaveReport, Table};
+pub use rule::{OptimizerSettings, Rule, WeightDecay};
 pub use server::{Access, Server, ServerConfig, StartSnapshot};
 pub use snapshot::{SnapshotDirectory, SnapshotVersion};
-pub use spec::{Init, Placement, Rule, TableSpec};
+pub use spec::{Expiry, Init, Placement, TableSpec};
 
 const SERVICE: &str = "tensorduct.kv";

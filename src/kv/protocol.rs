@@ -5,8 +5,9 @@ use std::{collections::BTreeSet, ops::Range, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    rule::{OptimizerSettings, Setting},
     snapshot::{Manifest, SnapshotVersion},
-    spec::{Definition, Init},
+    spec::{Definition, Init, is_default},
 };
 use crate::{
     Error, ErrorKind, Result, Tensor, TensorSpec,
@@ -40,6 +41,48 @@ pub(crate) struct Step {
     pub(crate) number: u64,
     pub(crate) settled: u64,
     pub(crate) push: Option<Push>,
+    /// A step has at most one of these two.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) change: Option<Change>,
+}
+
+/// What a step does to a table.
+#[derive(Debug, Clone)]
+pub(crate) enum Update {
+    Push(Push),
+    Change(Change),
+}
+
+impl Step {
+    pub(super) fn new(number: u64, settled: u64, update: Option<Update>) -> Self {
+        let (push, change) = match update {
+            Some(Update::Push(push)) => (Some(push), None),
+            Some(Update::Change(change)) => (None, Some(change)),
+            None => (None, None),
+        };
+        Self { number, settled, push, change }
+    }
+
+    pub(super) fn into_update(self) -> Result<Option<Update>> {
+        match (self.push, self.change) {
+            (Some(_), Some(_)) => Err(Error::protocol("a step has both a push and a change")),
+            (push, change) => Ok(push.map(Update::Push).or(change.map(Update::Change))),
+        }
+    }
+}
+
+impl Update {
+    pub(super) fn table(&self) -> &TableRef {
+        match self {
+            Self::Push(Push { table, .. }) | Self::Change(Change { table, .. }) => table,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Change {
+    pub(crate) table: TableRef,
+    pub(crate) setting: Setting,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -137,6 +180,33 @@ pub(crate) struct Pull {
     pub(crate) rows: Selection,
     /// The wire code of the reply's encoding.
     pub(crate) encoding: u8,
+    /// Leaves a keyed table as it is: no row is made, and none counts as used.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) peek: bool,
+}
+
+/// Asks a shard of a keyed table which of `ids` have rows. The reply has a `bool` for each.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Contains {
+    pub(crate) table: TableRef,
+    pub(crate) ids: Tensor,
+}
+
+/// Asks a shard of a keyed table for some of its ids. `from` is 0, or what the last reply gave.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ListIds {
+    pub(crate) table: TableRef,
+    pub(crate) from: usize,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct CountRows {
+    pub(crate) table: TableRef,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ReadSettings {
+    pub(crate) table: TableRef,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -231,10 +301,16 @@ pub(crate) struct WriteShards {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Written {
-    /// Each file's, in order.
-    pub(crate) checksums: Vec<u32>,
+    pub(crate) files: Vec<WrittenFile>,
     /// The earlier versions that this server's rows came from.
     pub(crate) sources: BTreeSet<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct WrittenFile {
+    pub(crate) checksum: u32,
+    /// The shard's, if they are not those that the table was created with.
+    pub(crate) settings: Option<OptimizerSettings>,
 }
 
 /// For server 0, which completes the manifest and returns it.
@@ -308,14 +384,13 @@ methods! {
     Shutdown, "shutdown", false, ();
     // From revision 1 on.
     Busy, "busy", true, bool;
+    Contains, "contains", true, Tensor;
+    ListIds, "ids", true, (Tensor, Option<usize>);
+    CountRows, "count", true, u64;
+    ReadSettings, "settings", true, OptimizerSettings;
     WriteShards, "write", false, Written;
     Commit, "commit", false, Manifest;
     Finish, "finish", true, Vec<u64>;
     ListSnapshots, "snapshots", true, Vec<SnapshotVersion>;
     DeleteSnapshot, "forget", false, ();
-}
-
-/// A field that the first release lacks is left out when it has nothing to say.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }

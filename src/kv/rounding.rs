@@ -14,10 +14,10 @@ use half::{bf16, f16};
 /// would, so the error of n equal updates grows as log n, and not as √n.
 const GOLDEN_STEP: u16 = 40_503;
 
-/// The dithers of one update of one row, for its elements in order.
-pub(super) fn dithers(row: usize, updates: u16) -> impl Iterator<Item = u16> {
+/// The dithers of one update of the row `id`, for its elements in order.
+pub(super) fn dithers(id: u64, updates: u16) -> impl Iterator<Item = u16> {
     let shift = updates.wrapping_mul(GOLDEN_STEP);
-    let row = mix((row as u32) ^ mix((row as u64 >> 32) as u32));
+    let row = mix((id as u32) ^ mix((id >> 32) as u32));
     (0u32..).map(move |element| (mix(row.wrapping_add(element)) as u16).wrapping_add(shift))
 }
 

@@ -8,6 +8,7 @@ pub mod common;
 pub mod process;
 
 mod files;
+mod links;
 mod options;
 #[cfg(feature = "cli")]
 mod processes;

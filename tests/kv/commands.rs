@@ -3,7 +3,7 @@
 use serde_json::json;
 use tensorduct::{
     Credentials, DType, Endpoint, ErrorKind,
-    kv::{Client, Init, TableSpec},
+    kv::{Client, Init, Rule, TableSpec},
 };
 
 use crate::{all, apply, column, common::fails, process::Sandbox};
@@ -81,10 +81,29 @@ async fn a_server_that_is_killed_or_out_of_space_amid_a_save_leaves_the_last_sna
 
 #[tokio::test]
 async fn bench_reports_both_rates() {
-    let report = Sandbox::new().run("kv bench --rows 100 --dim 4 --batch 7 --json").await.json();
+    let bench = async |flags: &str| {
+        Sandbox::new().run(&format!("kv bench --rows 100 --dim 4 --batch 7 {flags}")).await.json()
+    };
+    let reports = tokio::join!(bench("--json"), bench("--json --keyed"));
     for rate in ["pull_rows_per_s", "push_rows_per_s"] {
-        assert!(report[rate].as_f64().unwrap() > 0.0, "{report}");
+        for report in [&reports.0, &reports.1] {
+            assert!(report[rate].as_f64().unwrap() > 0.0, "{report}");
+        }
     }
+}
+
+#[tokio::test]
+async fn a_listing_has_a_keyed_tables_rows_and_present_settings() {
+    let sandbox = Sandbox::new();
+    let (_server, address) = sandbox.serve("kv serve --clients 1").await;
+    let spec = TableSpec::keyed("t", DType::F32, &[2]).rule(Rule::sgd(1.0));
+    let table = connect(&sandbox, &address).await.create(spec).await.unwrap();
+    table.set_rate(0.25).await.unwrap();
+    table.pull(&[-1, 1 << 50]).await.unwrap();
+    let list = format!("kv list --connect {address}");
+    sandbox.run(&list).await.succeeds(&["keyed f32[2]", "0.25", "2 rows on 0"]);
+    let listed = &sandbox.run(&format!("{list} --json")).await.json()["tables"][0];
+    assert_eq!((&listed["rows"], &listed["rule"]), (&json!(2), &json!({"sgd": {"rate": 0.25}})));
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ use crate::{
     arguments::Settings,
     error::{OrRaise, invalid},
     lock,
-    tensor::{Received, copy_of_ids, ids},
+    tensor::{Received, copy_of_ids, ids, weights},
 };
 
 #[pyclass(frozen)]
@@ -88,23 +88,69 @@ impl Graph {
 }
 
 #[pyclass(frozen)]
+pub struct WeightedGraph(graph::WeightedGraph);
+
+#[pymethods]
+impl WeightedGraph {
+    #[new]
+    fn new(py: Python<'_>, graph: &Graph, of_edges: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let weights = weights(of_edges, "weights")?;
+        py.detach(|| graph::WeightedGraph::new(&graph.0, &weights)).map(Self).or_raise()
+    }
+
+    /// A copy, by the edges' ids.
+    fn weights(&self, py: Python<'_>) -> Received {
+        py.detach(|| Received(self.0.weights().into()))
+    }
+}
+
+#[derive(FromPyObject)]
+enum Parent<'py> {
+    Plain(PyRef<'py, Graph>),
+    Weighted(PyRef<'py, WeightedGraph>),
+}
+
+#[pyclass(frozen)]
 pub struct Sampler(Mutex<graph::Sampler>);
 
 #[pymethods]
 impl Sampler {
-    /// A fan-out of `None` takes every edge.
+    /// A fan-out of `None` takes every edge. `negatives` is their count, and the range of their nodes.
     #[new]
     fn new(
-        graph: &Graph,
+        graph: Parent<'_>,
         fanouts: Vec<Option<usize>>,
         seed: u64,
         keep_nodes: bool,
         self_loops: bool,
+        negatives: (usize, i64, i64),
     ) -> Self {
         let fanouts: Vec<_> =
             fanouts.into_iter().map(|fanout| fanout.unwrap_or(graph::Sampler::ALL)).collect();
-        let sampler = graph::Sampler::new(&graph.0, &fanouts, seed);
+        let sampler = match graph {
+            Parent::Plain(graph) => graph::Sampler::new(&graph.0, &fanouts, seed),
+            Parent::Weighted(graph) => graph::Sampler::weighted(&graph.0, &fanouts, seed),
+        };
+        let (count, start, end) = negatives;
+        let sampler = sampler.negatives(count).negatives_from(start..end);
         Self(Mutex::new(sampler.keep_nodes(keep_nodes).self_loops(self_loops)))
+    }
+
+    /// The subgraph, its positive pairs and its negative ones.
+    fn sample_edges(
+        &self,
+        py: Python<'_>,
+        sources: &Bound<'_, PyAny>,
+        destinations: &Bound<'_, PyAny>,
+    ) -> PyResult<(Subgraph, Received, Received)> {
+        let sources = ids(sources, "sources")?;
+        let destinations = ids(destinations, "destinations")?;
+        let subgraph =
+            py.detach(|| lock(&self.0).sample_edges(&sources, &destinations)).or_raise()?;
+        let copy = |(from, to): (&[i64], &[i64])| two_rows(from.to_vec(), to.to_vec());
+        let positive = copy(subgraph.positive_pairs().or_raise()?)?;
+        let negative = copy(subgraph.negative_pairs().or_raise()?)?;
+        Ok((Subgraph(subgraph), positive, negative))
     }
 
     fn sample(&self, py: Python<'_>, seeds: &Bound<'_, PyAny>) -> PyResult<Subgraph> {

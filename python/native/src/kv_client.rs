@@ -1,4 +1,4 @@
-//! The KV store's client and its tables.
+//! The KV store's client.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -6,17 +6,8 @@ use pyo3::prelude::*;
 use tensorduct::kv::{self, SnapshotVersion};
 
 use crate::{
-    arguments::{Seconds, encoding},
-    close_on_drop::CloseOnDrop,
-    cluster::Target,
-    endpoint::Endpoint,
-    error::OrRaise,
-    future::Future,
-    handle::Handle,
-    kv_spec::{RuleFields, TableSpec, rule_fields},
-    network::Network,
-    shared_tensor::SharedTensor,
-    tensor::{self, Received, dtype_name},
+    arguments::Seconds, close_on_drop::CloseOnDrop, cluster::Target, endpoint::Endpoint,
+    future::Future, handle::Handle, kv_spec::TableSpec, kv_table::Table,
 };
 
 #[pyclass(frozen, weakref)]
@@ -139,90 +130,5 @@ impl From<&SnapshotVersion> for Snapshot {
             saved_at: age.as_ref().map(Duration::as_secs_f64),
             problem: snapshot.problem().map(ToString::to_string),
         }
-    }
-}
-
-#[pyclass(frozen)]
-pub struct Table {
-    table: Handle<kv::Table>,
-    #[pyo3(get)]
-    name: String,
-    #[pyo3(get)]
-    dtype: &'static str,
-    #[pyo3(get)]
-    shape: Vec<usize>,
-    #[pyo3(get)]
-    rule: RuleFields,
-    /// Each server's id, its first row, and the row after its last.
-    #[pyo3(get)]
-    shards: Vec<(u32, usize, usize)>,
-}
-
-impl Table {
-    fn new(table: kv::Table, network: &Network) -> Self {
-        Self {
-            name: table.name().to_owned(),
-            dtype: dtype_name(table.dtype()),
-            shape: table.shape().to_vec(),
-            rule: rule_fields(table.rule()),
-            shards: table.shards().map(|(id, rows)| (id, rows.start, rows.end)).collect(),
-            table: Handle::new(table, network.clone()),
-        }
-    }
-
-    fn all(tables: Vec<kv::Table>, network: &Network) -> Vec<Self> {
-        tables.into_iter().map(|table| Self::new(table, network)).collect()
-    }
-}
-
-#[pymethods]
-impl Table {
-    /// Its result is a future of the servers' answer.
-    fn push(
-        &self,
-        ids: &Bound<'_, PyAny>,
-        rows: &Bound<'_, PyAny>,
-        encoding_name: Option<&str>,
-    ) -> PyResult<Future> {
-        let (table, network) = self.table.get()?;
-        let table = table.clone().with_push_encoding(encoding(encoding_name)?).or_raise()?;
-        let ids = tensor::ids(ids, "ids")?;
-        let rows = tensor::input(rows, &"rows")?;
-        let for_ack = network.clone();
-        Ok(Future::new(network, async move {
-            let ack = table.push(&ids, &rows).await?;
-            Ok(Future::new(&for_ack, async { Ok(ack.await?) }))
-        }))
-    }
-
-    fn pull(
-        &self,
-        ids: Option<&Bound<'_, PyAny>>,
-        encoding_name: Option<&str>,
-        into: Option<Bound<'_, PyAny>>,
-    ) -> PyResult<Future> {
-        let (table, network) = self.table.get()?;
-        let table = table.clone().with_pull_encoding(encoding(encoding_name)?).or_raise()?;
-        let ids = ids.map(|ids| tensor::ids(ids, "ids")).transpose()?;
-        let into = Vec::from_iter(into.map(|object| ("into".to_owned(), object)));
-        let buffer = tensor::Outputs::contiguous(&into)?.pop();
-        Ok(Future::new(network, async move {
-            let rows = match ids {
-                Some(ids) => table.pull(&ids).await?,
-                None => table.pull_all().await?,
-            };
-            match buffer {
-                Some(buffer) => Ok(Received(rows.copy_into(buffer).await?.freeze())),
-                None => Ok(Received(rows)),
-            }
-        }))
-    }
-
-    fn non_finite_pushes(&self) -> PyResult<Future> {
-        self.table.run(|table| async move { Ok(table.non_finite_pushes().await?) })
-    }
-
-    fn attach(&self, server: u32) -> PyResult<Future> {
-        self.table.run(|table| async move { Ok(SharedTensor(table.attach(server).await?)) })
     }
 }

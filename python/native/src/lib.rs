@@ -23,6 +23,7 @@ mod handle;
 mod kv_client;
 mod kv_server;
 mod kv_spec;
+mod kv_table;
 mod log;
 mod mailbox;
 mod message;
@@ -57,13 +58,14 @@ mod _native {
             outlast_exit_stage,
         },
         future::Future,
-        graph::{Graph, Sampler, Subgraph},
+        graph::{Graph, Sampler, Subgraph, WeightedGraph},
         graph_queue::{SubgraphReceiver, SubgraphSender},
         graph_store::{Store, StoreServer},
         group::{Feedback, Group},
-        kv_client::{KvClient, Table},
+        kv_client::KvClient,
         kv_server::KvServer,
         kv_spec::TableSpec,
+        kv_table::Table,
         log::{set_log_level, take_log},
         mailbox::{forget_parent, free_discarded, running_networks},
         pipe::Pipe,

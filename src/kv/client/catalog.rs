@@ -26,7 +26,7 @@ impl Client {
     /// If the future is dropped, some shards may exist. Creating the table again completes it.
     pub async fn create(&self, spec: TableSpec) -> Result<Table> {
         let shards = spec.shards(self.num_servers() as usize)?;
-        if spec.definition.refuse_non_finite {
+        if spec.definition.refuse_non_finite || !spec.definition.suits_first_release() {
             self.links().iter().try_for_each(|link| link.check_recent())?;
         }
         let name = &spec.definition.name;

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result, Role,
-    kv::protocol::{Addressed, Busy, ClientId, Push, REVISION},
+    kv::protocol::{Addressed, Busy, ClientId, REVISION, Update},
     pipe::Traffic,
     rpc::{self, CallError, Method},
     sync::{Watched, bounded, lock},
@@ -91,10 +91,10 @@ impl Link {
         }
     }
 
-    /// Queues a step. Without a push, it only proves that the session is up. If the link is dead,
+    /// Queues a step. Without an update, it only proves that the session is up. If the link is dead,
     /// the step is returned, for the caller to [`report`](Self::report).
-    pub(super) fn enqueue(&self, push: Option<Push>, ticket: Option<Arc<Ticket>>) -> Settled {
-        let refused = lock(&self.steps).add(push, ticket);
+    pub(super) fn enqueue(&self, update: Option<Update>, ticket: Option<Arc<Ticket>>) -> Settled {
+        let refused = lock(&self.steps).add(update, ticket);
         self.work.notify_one();
         refused
     }
@@ -103,7 +103,7 @@ impl Link {
     pub(super) fn report(&self, settled: Settled) {
         for (step, outcome) in settled.steps {
             // The tensors go first, so that whoever awaits the ticket finds them released.
-            drop(step.push);
+            drop(step.update);
             if let Some(ticket) = step.ticket {
                 ticket.settle(self.ends.server, outcome);
             }

@@ -2,8 +2,10 @@
 
 mod ack;
 mod catalog;
+mod keyed;
 mod link;
 mod session;
+mod settings;
 mod snapshots;
 mod steps;
 mod table;
@@ -28,7 +30,7 @@ use tokio_util::task::TaskTracker;
 
 use super::{
     SERVICE,
-    protocol::{Barrier, Push, Shutdown},
+    protocol::{Barrier, Shutdown, Update},
 };
 use crate::{
     Endpoint, Error, ErrorKind, Result, ToAddress,
@@ -283,13 +285,13 @@ impl Client {
         Ok(room.await.expect("the semaphore is never closed"))
     }
 
-    fn commit(&self, table: &str, parts: Vec<(usize, Push)>, room: OwnedSemaphorePermit) -> Ack {
+    fn commit(&self, table: &str, parts: Vec<(usize, Update)>, room: OwnedSemaphorePermit) -> Ack {
         let mut count = lock(&self.inner.pushes);
         *count += 1;
         let ticket = ack::Ticket::new(*count, table, parts.len(), room, self.inner.unseen.clone());
-        let enqueue = |(server, push)| {
+        let enqueue = |(server, update)| {
             let link = self.link(server);
-            (link, link.enqueue(Some(push), Some(ticket.clone())))
+            (link, link.enqueue(Some(update), Some(ticket.clone())))
         };
         let refused: Vec<_> = parts.into_iter().map(enqueue).collect();
         drop(count);

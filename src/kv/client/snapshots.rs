@@ -46,7 +46,7 @@ impl SaveReport {
 }
 
 impl Client {
-    /// Saves every table, with its optimizer's state, as a new version of the snapshot `name` in
+    /// Saves every table, with its optimizer's state and settings, as a new version of the snapshot `name` in
     /// the servers' snapshot directory.
     ///
     /// It includes this client's earlier pushes. It is consistent across servers if no client
@@ -84,10 +84,13 @@ impl Client {
         // One server may have restarted and made its rows afresh.
         let mut sources = written[0].sources.clone();
         sources.retain(|source| written.iter().all(|server| server.sources.contains(source)));
-        let mut checksums: Vec<_> =
-            written.into_iter().map(|server| server.checksums.into_iter()).collect();
+        let mut files: Vec<_> =
+            written.into_iter().map(|server| server.files.into_iter()).collect();
         for shard in manifest.tables.iter_mut().flat_map(|table| &mut table.shards) {
-            shard.checksum = checksums[shard.server].next();
+            if let Some(file) = files[shard.server].next() {
+                shard.checksum = Some(file.checksum);
+                shard.settings = file.settings;
+            }
         }
 
         let manifest = match commit(self.link(0), name, manifest, &sources).await {
@@ -250,6 +253,7 @@ fn plan(tables: &[Table], format: Format, version: u64, servers: usize) -> Manif
             rows: shard.rows.clone(),
             file: file_name(version, index, &shard.rows),
             checksum: None,
+            settings: None,
         });
         SavedTable { definition: table.layout.definition.clone(), shards: shards.collect() }
     });
@@ -281,7 +285,7 @@ async fn write(link: &Link, name: &str, manifest: &Manifest, tables: &[Table]) -
     let written = link
         .call(WriteShards { name: name.to_owned(), version, tables: here }, Patience::UNLIMITED)
         .await?;
-    if written.checksums.len() != count {
+    if written.files.len() != count {
         return Err(link.blame(Error::protocol("the server did not give a checksum for each file")));
     }
     Ok(written)

@@ -1,6 +1,6 @@
 //! The steps that a client has queued for one server. No I/O, task or lock.
 //!
-//! A step is a push, or nothing. Steps are numbered from 1 and kept until they are *settled*: given
+//! A step is a push, a change of settings, or nothing. Steps are numbered from 1 and kept until they are *settled*: given
 //! an outcome, by the server's answer or by giving up.
 
 use std::{collections::VecDeque, sync::Arc};
@@ -8,7 +8,7 @@ use std::{collections::VecDeque, sync::Arc};
 use super::ack::{Outcome, Ticket};
 use crate::{
     Error,
-    kv::protocol::{Push, Step},
+    kv::protocol::{Step, Update},
 };
 
 #[derive(Debug, Default)]
@@ -23,7 +23,7 @@ pub(super) struct Steps {
 
 #[derive(Debug)]
 pub(super) struct Pending {
-    pub(super) push: Option<Push>,
+    pub(super) update: Option<Update>,
     pub(super) ticket: Option<Arc<Ticket>>,
     sent: bool,
 }
@@ -53,8 +53,8 @@ pub(super) struct Settled {
 
 impl Steps {
     /// Queues a step, or fails it at once if the link is dead.
-    pub(super) fn add(&mut self, push: Option<Push>, ticket: Option<Arc<Ticket>>) -> Settled {
-        let step = Pending { push, ticket, sent: false };
+    pub(super) fn add(&mut self, update: Option<Update>, ticket: Option<Arc<Ticket>>) -> Settled {
+        let step = Pending { update, ticket, sent: false };
         match &self.dead {
             Some(error) => Settled::unnumbered(step, error.clone()),
             None => {
@@ -69,13 +69,14 @@ impl Steps {
         let settled = self.settled;
         let pending = self.get_mut(number)?;
         pending.sent = true;
-        Some(Step { number, settled, push: pending.push.clone() })
+        Some(Step::new(number, settled, pending.update.clone()))
     }
 
-    /// Fails the push of step `number`, which was never sent. The step stays, to leave no gap.
+    /// Fails the update of step `number`, which was never sent. The step stays, to leave no gap.
     pub(super) fn withdraw(&mut self, number: u64, error: Error) -> Option<Settled> {
-        let step = self.get_mut(number).filter(|step| step.push.is_some())?;
-        let withdrawn = Pending { push: step.push.take(), ticket: step.ticket.take(), sent: false };
+        let step = self.get_mut(number).filter(|step| step.update.is_some())?;
+        let withdrawn =
+            Pending { update: step.update.take(), ticket: step.ticket.take(), sent: false };
         Some(Settled::unnumbered(withdrawn, error))
     }
 

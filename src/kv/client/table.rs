@@ -8,8 +8,9 @@ use super::{Ack, Client};
 use crate::{
     DType, Encoding, Error, ErrorKind, Result, SharedTensor, Tensor, TensorMut, TensorSpec,
     kv::{
-        Rule,
-        protocol::{Pull, Push, Selection, ShardInfo, Share, TableRef, check_batch},
+        Expiry, Rule, WeightDecay,
+        buckets::bucket,
+        protocol::{Pull, Push, Selection, ShardInfo, Share, TableRef, Update, check_batch},
         spec::Definition,
     },
     shm::Channel,
@@ -23,7 +24,7 @@ const PIECE_BYTES: usize = 64 << 20;
 /// It belongs to the table as it was when opened. After a delete or a restore, open it again.
 #[derive(Debug, Clone)]
 pub struct Table {
-    client: Client,
+    pub(super) client: Client,
     pub(super) layout: Arc<Layout>,
     pushes: Encoding,
     pulls: Encoding,
@@ -46,10 +47,16 @@ pub(super) struct Shard {
 
 /// The ids that one shard holds. `places` has their positions among the caller's, unless the shard
 /// holds them all.
-struct Part<'a> {
-    shard: &'a Shard,
-    ids: Tensor,
-    places: Option<Vec<usize>>,
+pub(super) struct Part<'a> {
+    pub(super) shard: &'a Shard,
+    pub(super) ids: Tensor,
+    pub(super) places: Option<Vec<usize>>,
+}
+
+impl Part<'_> {
+    pub(super) fn has_ids(&self) -> bool {
+        !self.ids.is_empty()
+    }
 }
 
 impl Table {
@@ -115,14 +122,25 @@ impl Table {
         self.layout.spec.dtype()
     }
 
-    /// Its shape, rows first.
+    /// Its shape, rows first. A keyed table has 0 there; see [`num_rows`](Self::num_rows).
     pub fn shape(&self) -> &[usize] {
         self.layout.spec.shape()
     }
 
-    /// What a push does.
+    /// What a push does, as the table was created. [`optimizer_settings`](Self::optimizer_settings)
+    /// has an optimizer's present numbers.
     pub fn rule(&self) -> &Rule {
         &self.layout.definition.rule
+    }
+
+    /// The weight decay that the table was created with.
+    pub fn weight_decay(&self) -> WeightDecay {
+        self.layout.definition.weight_decay
+    }
+
+    /// Whether it takes any 64-bit id, as one made by [`TableSpec::keyed`](crate::kv::TableSpec::keyed).
+    pub fn is_keyed(&self) -> bool {
+        self.layout.definition.is_keyed()
     }
 
     /// Whether its rows are in shared memory.
@@ -130,7 +148,8 @@ impl Table {
         self.layout.definition.shared
     }
 
-    /// The id and rows of each server that holds some, in the order of the rows.
+    /// The id and rows of each server that holds some, in the order of the rows. For a keyed table,
+    /// the ranges are of the 65,536 buckets that ids are hashed to.
     pub fn shards(&self) -> impl ExactSizeIterator<Item = (u32, Range<usize>)> {
         self.layout.shards.iter().map(|shard| (shard.server as u32, shard.rows.clone()))
     }
@@ -146,7 +165,11 @@ impl Table {
     ///
     /// The push is committed, to all its shards, in the poll that returns `Ok`.
     pub async fn push(&self, ids: &[i64], rows: &Tensor) -> Result<Ack> {
-        let parts = self.split(ids)?;
+        let mut parts = self.split(ids)?;
+        // Where pushes are the table's clock, every server must see each of them.
+        if !matches!(self.layout.definition.expiry, Some(Expiry::Steps(_))) {
+            parts.retain(Part::has_ids);
+        }
         self.layout.spec.check_rows(ids.len(), rows).map_err(|error| self.about(error))?;
         let room = self.client.reserve(rows.byte_len() + size_of_val(ids)).await?;
         // Rows are dealt out to several shards on the host.
@@ -167,10 +190,8 @@ impl Table {
                     part.freeze()
                 }
             };
-            Ok((
-                shard.server,
-                Push { table: shard.table.clone(), ids, rows: rows.with_encoding(encoding)? },
-            ))
+            let rows = rows.with_encoding(encoding)?;
+            Ok((shard.server, Update::Push(Push { table: shard.table.clone(), ids, rows })))
         };
         Ok(self.client.commit(
             self.name(),
@@ -181,13 +202,31 @@ impl Table {
 
     /// The rows `ids`, in that order, with this client's earlier pushes applied.
     ///
+    /// A keyed table makes the rows that it lacks, unless it is full or this client may only read.
+    /// The values are the same either way.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes no value. A keyed table may have made the rows.
+    pub async fn pull(&self, ids: &[i64]) -> Result<Tensor> {
+        self.read(ids, false).await
+    }
+
+    /// As [`pull`](Self::pull), but a keyed table makes no row and counts none as used. An id that has
+    /// no row gets the values that its row would start with. It is for evaluating and serving.
+    ///
     /// # Cancel safety
     ///
     /// Dropping the future changes nothing.
-    pub async fn pull(&self, ids: &[i64]) -> Result<Tensor> {
-        let parts = self.split(ids)?;
+    pub async fn peek(&self, ids: &[i64]) -> Result<Tensor> {
+        self.read(ids, true).await
+    }
+
+    async fn read(&self, ids: &[i64], peek: bool) -> Result<Tensor> {
+        let mut parts = self.split(ids)?;
+        parts.retain(Part::has_ids);
         let pulls =
-            parts.iter().map(|part| self.fetch(part.shard, Selection::Ids(part.ids.clone())));
+            parts.iter().map(|part| self.fetch(part.shard, Selection::Ids(part.ids.clone()), peek));
         let mut pulled = try_join_all(pulls).await?;
         if let [Part { places: None, .. }] = parts[..] {
             return Ok(pulled.remove(0));
@@ -210,18 +249,22 @@ impl Table {
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future drops the buffer, and changes nothing else.
+    /// Dropping the future drops the buffer, and changes no value in the table.
     pub async fn pull_into(&self, ids: &[i64], buffer: TensorMut) -> Result<TensorMut> {
         self.pull(ids).await?.copy_into(buffer).await.map_err(|error| self.about(error))
     }
 
     /// The whole table, with this client's earlier pushes applied. Other pushes may fall between
-    /// its pieces of 64 MiB.
+    /// its pieces of 64 MiB. For a keyed table it fails: pull its [`ids`](Self::ids).
     ///
     /// # Cancel safety
     ///
     /// Dropping the future changes nothing.
     pub async fn pull_all(&self) -> Result<Tensor> {
+        if self.is_keyed() {
+            let text = "it is keyed, so its rows have no order; list its ids, and pull those";
+            return Err(self.about(Error::invalid(text)));
+        }
         let (mut all, width) =
             (TensorMut::to_overwrite(self.layout.spec.clone())?, self.layout.spec.row_bytes());
         let (mut rest, step) = (all.bytes_mut(), (PIECE_BYTES / width).max(1));
@@ -233,7 +276,7 @@ impl Table {
                     shard.rows.clone().step_by(step).zip(out.chunks_mut(step * width))
                 {
                     let rows = self
-                        .fetch(shard, Selection::Range(first..first + out.len() / width))
+                        .fetch(shard, Selection::Range(first..first + out.len() / width), false)
                         .await?;
                     out.copy_from_slice(rows.as_bytes()?);
                 }
@@ -295,11 +338,11 @@ impl Table {
             .map_err(|error| link.blame(error.context("cannot attach")))
     }
 
-    async fn fetch(&self, shard: &Shard, rows: Selection) -> Result<Tensor> {
+    async fn fetch(&self, shard: &Shard, rows: Selection, peek: bool) -> Result<Tensor> {
         let (link, count) = (self.client.link(shard.server), rows.len());
         let rows = link
             .call(
-                Pull { table: shard.table.clone(), rows, encoding: self.pulls.code() },
+                Pull { table: shard.table.clone(), rows, encoding: self.pulls.code(), peek },
                 self.client.patience,
             )
             .await?;
@@ -310,16 +353,21 @@ impl Table {
         Ok(rows)
     }
 
-    fn split(&self, ids: &[i64]) -> Result<Vec<Part<'_>>> {
+    /// A part for every shard, even one that holds none of `ids`.
+    pub(super) fn split(&self, ids: &[i64]) -> Result<Vec<Part<'_>>> {
         let Layout { spec, shards, .. } = &*self.layout;
-        spec.check_ids(ids).map_err(|error| self.about(error))?;
+        let is_keyed = self.is_keyed();
+        if !is_keyed {
+            spec.check_ids(ids).map_err(|error| self.about(error))?;
+        }
         let mut groups = vec![(Vec::new(), Vec::new()); shards.len()];
         if let [(all, _)] = &mut groups[..] {
             *all = ids.to_vec();
         } else {
             for (place, &id) in ids.iter().enumerate() {
+                let row = if is_keyed { bucket(id) } else { id as usize };
                 let (ids, places) =
-                    &mut groups[shards.partition_point(|shard| shard.rows.end <= id as usize)];
+                    &mut groups[shards.partition_point(|shard| shard.rows.end <= row)];
                 ids.push(id);
                 places.push(place);
             }
@@ -328,10 +376,10 @@ impl Table {
             check_batch(spec, part.len()).map_err(|error| self.about(error))?;
             Ok(Part { shard, places: (part.len() < ids.len()).then_some(places), ids: part.into() })
         };
-        shards.iter().zip(groups).filter(|(_, (ids, _))| !ids.is_empty()).map(part).collect()
+        shards.iter().zip(groups).map(part).collect()
     }
 
-    fn about(&self, error: Error) -> Error {
+    pub(super) fn about(&self, error: Error) -> Error {
         error.context(format!("table {:?}", self.name()))
     }
 }

@@ -1,19 +1,21 @@
 //! The memory of a shard's values, or of one kind of optimizer state.
 
-use bytemuck::{Pod, bytes_of, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{Pod, cast_slice_mut};
 
-use super::lookahead::Lookahead;
-use crate::{
-    Result, SharedTensor, TensorMut, TensorSpec,
-    kv::{columns::ROUNDING, rounding::dithers},
-};
+use super::{lookahead::Lookahead, pages::Pages};
+use crate::{Result, SharedTensor, TensorMut, TensorSpec};
 
-/// Rows of bytes. Another process may be writing a shared one, so access is by copying.
+/// Rows of bytes. Another process may be writing a shared one, so access to that is by copying.
 #[derive(Debug)]
 pub(super) enum Column {
     Private(TensorMut),
     Shared(SharedTensor),
+    /// A keyed table's.
+    Paged(Pages),
 }
+
+/// The values and then the optimizer's state, each with its name in a snapshot.
+pub(super) type Columns = [(&'static str, Column)];
 
 impl Column {
     pub(super) fn zeros(spec: TensorSpec, shared: bool) -> Result<Self> {
@@ -24,21 +26,66 @@ impl Column {
         }
     }
 
+    /// A paged column's has no rows.
     pub(super) fn spec(&self) -> &TensorSpec {
         match self {
             Self::Private(tensor) => tensor.spec(),
             Self::Shared(tensor) => tensor.spec(),
+            Self::Paged(pages) => pages.spec(),
+        }
+    }
+
+    /// One row, which has `width` bytes, unless the column is shared.
+    #[inline]
+    pub(super) fn row(&self, row: usize, width: usize) -> Option<&[u8]> {
+        match self {
+            Self::Private(tensor) => Some(&tensor.bytes()[row * width..][..width]),
+            Self::Shared(_) => None,
+            Self::Paged(pages) => Some(pages.row(row)),
+        }
+    }
+
+    /// One row, which has `len` elements, of a column that is not shared.
+    #[inline]
+    pub(super) fn row_mut<T: Pod>(&mut self, row: usize, len: usize) -> &mut [T] {
+        let width = len * size_of::<T>();
+        cast_slice_mut(match self {
+            Self::Private(tensor) => &mut tensor.bytes_mut()[row * width..][..width],
+            Self::Shared(_) => unreachable!("a shared column is only copied to and from"),
+            Self::Paged(pages) => pages.row_mut(row),
+        })
+    }
+
+    /// Copies one row to `out`, which is as long.
+    #[inline]
+    pub(super) fn load_row(&self, row: usize, out: &mut [u8]) {
+        match self {
+            Self::Private(tensor) => {
+                out.copy_from_slice(&tensor.bytes()[row * out.len()..][..out.len()]);
+            }
+            Self::Shared(tensor) => tensor.load(row * out.len(), out),
+            Self::Paged(pages) => out.copy_from_slice(pages.row(row)),
         }
     }
 
     #[inline]
+    pub(super) fn store_row(&mut self, row: usize, bytes: &[u8]) {
+        match self {
+            Self::Shared(tensor) => tensor.store(row * bytes.len(), bytes),
+            _ => self.row_mut(row, bytes.len()).copy_from_slice(bytes),
+        }
+    }
+
+    /// Copies any span of bytes out of a dense table's column.
     pub(super) fn load(&self, offset: usize, out: &mut [u8]) {
         match self {
             Self::Private(tensor) => out.copy_from_slice(&tensor.bytes()[offset..][..out.len()]),
             Self::Shared(tensor) => tensor.load(offset, out),
+            Self::Paged(_) => unreachable!("a keyed table is read by rows"),
         }
     }
 
+    /// Copies any span of bytes into a dense table's column.
     #[inline]
     pub(super) fn store(&mut self, offset: usize, bytes: &[u8]) {
         match self {
@@ -46,27 +93,15 @@ impl Column {
                 tensor.bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes)
             }
             Self::Shared(tensor) => tensor.store(offset, bytes),
+            Self::Paged(_) => unreachable!("a keyed table is written by rows"),
         }
     }
 
+    /// All of its bytes, if they are in one piece that no other process has.
     pub(super) fn private_bytes(&mut self) -> Option<&mut [u8]> {
         match self {
             Self::Private(tensor) => Some(tensor.bytes_mut()),
-            Self::Shared(_) => None,
-        }
-    }
-
-    /// Changes the 16-bit element at `offset`, as one step even for other processes.
-    #[inline]
-    pub(super) fn update_half<T: Pod>(&mut self, offset: usize, change: impl Fn(T) -> T) {
-        match self {
-            Self::Private(tensor) => {
-                let element = &mut tensor.bytes_mut()[offset..][..size_of::<T>()];
-                element.copy_from_slice(bytes_of(&change(pod_read_unaligned(element))));
-            }
-            Self::Shared(tensor) => tensor.update_u16(offset, |bits| {
-                pod_read_unaligned(bytes_of(&change(pod_read_unaligned(bytes_of(&bits)))))
-            }),
+            Self::Shared(_) | Self::Paged(_) => None,
         }
     }
 
@@ -85,10 +120,8 @@ impl Column {
         let width = self.spec().row_bytes();
         let mut ahead = Lookahead::new(rows.clone(), width);
         for (row, slot) in rows.zip(out.chunks_exact_mut(width)) {
-            if let Self::Private(tensor) = self {
-                ahead.step(tensor.bytes());
-            }
-            self.load(row * width, slot);
+            ahead.step(|row| self.row(row, width));
+            self.load_row(row, slot);
         }
     }
 
@@ -97,44 +130,8 @@ impl Column {
         let width = self.spec().row_bytes();
         let mut ahead = Lookahead::new(rows.clone(), width);
         for (row, bytes) in rows.zip(bytes.chunks_exact(width)) {
-            if let Self::Private(tensor) = self {
-                ahead.step(tensor.bytes());
-            }
-            self.store(row * width, bytes);
+            ahead.step(|row| self.row(row, width));
+            self.store_row(row, bytes);
         }
-    }
-}
-
-/// How often each of a shard's rows has been updated, if its table is of half precision.
-pub(super) struct Rounding<'a> {
-    updates: Option<&'a mut [u16]>,
-    first_row: usize,
-}
-
-impl<'a> Rounding<'a> {
-    /// Takes that column off the end of `columns`, if it is there, and returns the others too.
-    pub(super) fn split_from(
-        columns: &'a mut [(&'static str, Column)],
-        first_row: usize,
-    ) -> (&'a mut [(&'static str, Column)], Self) {
-        let has_it = columns.last().is_some_and(|(name, _)| *name == ROUNDING);
-        let (others, last) = columns.split_at_mut(columns.len() - usize::from(has_it));
-        let updates =
-            last.first_mut().and_then(|(_, column)| column.private_bytes()).map(cast_slice_mut);
-        (others, Self { updates, first_row })
-    }
-
-    pub(super) fn is_needed(&self) -> bool {
-        self.updates.is_some()
-    }
-
-    /// Counts an update of the shard's `row`, and returns the dithers for its elements.
-    #[inline]
-    pub(super) fn next_update(&mut self, row: usize) -> impl Iterator<Item = u16> + use<> {
-        let count = self.updates.as_mut().map_or(0, |updates| {
-            updates[row] = updates[row].wrapping_add(1);
-            updates[row]
-        });
-        dithers(self.first_row + row, count)
     }
 }

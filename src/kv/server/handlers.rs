@@ -2,17 +2,27 @@
 
 use std::sync::Arc;
 
+use tokio::sync::OwnedRwLockReadGuard;
+
 use super::{
-    column::Column, config::Access, pull::gather, sessions, snapshots::Snapshots, state::State,
+    column::Column,
+    config::Access,
+    heavy::{cost, heavy},
+    keys::ABSENT,
+    pull::{gather, locate},
+    sessions,
+    shard::Shard,
+    snapshots::Snapshots,
+    state::State,
 };
 use crate::{
     Error, ErrorKind, Result, Tensor,
     barrier::Arrival,
     kv::{
         protocol::{
-            Addressed, Barrier, Busy, Commit, Create, Delete, DeleteSnapshot, Describe, Finish,
-            ListSnapshots, Pass, Pull, ReadManifest, Restore, Save, ShardInfo, Share, Shutdown,
-            WriteShards, check_batch,
+            Addressed, Barrier, Busy, Commit, Contains, CountRows, Create, Delete, DeleteSnapshot,
+            Describe, Finish, ListIds, ListSnapshots, Pass, Pull, ReadManifest, ReadSettings,
+            Restore, Save, ShardInfo, Share, Shutdown, TableRef, WriteShards, check_batch,
         },
         snapshot::Format,
     },
@@ -20,6 +30,9 @@ use crate::{
     sync::{blocking, bounded},
     telemetry::catalog::KV_ROWS,
 };
+
+/// How many slots one call for a keyed table's ids looks at.
+const SLOTS_IN_A_LISTING: usize = 1 << 18;
 
 pub(super) fn router(state: Arc<State>) -> Router<State> {
     let requests = state.request_memory.clone();
@@ -34,6 +47,13 @@ pub(super) fn router(state: Arc<State>) -> Router<State> {
         .method(create)
         .method(describe)
         .method(pull)
+        .method(contains)
+        .method(list_ids)
+        .method(count_rows)
+        .method(|context, call: Addressed<ReadSettings>| async move {
+            let (shard, _) = read(&context, call, |request| &request.table).await?;
+            Ok(shard.settings.clone())
+        })
         .method(barrier)
         .method(share)
         .method(|context, call: Addressed<Delete>| async move {
@@ -138,17 +158,62 @@ async fn describe(context: Context<State>, call: Addressed<Describe>) -> Result<
 
 async fn pull(context: Context<State>, call: Addressed<Pull>) -> Result<Tensor> {
     let name = call.request.table.name.clone();
-    let Pull { table, rows, encoding } = admit(&context, call, Access::Read, Some(&name)).await?;
+    let Pull { table, rows, encoding, peek } =
+        admit(&context, call, Access::Read, Some(&name)).await?;
     // A client can read any encoding in place of one that this version lacks.
     let encoding = crate::Encoding::from_code(encoding).unwrap_or_default();
     let tables = &context.state().tables;
     let bytes = check_batch(&tables.get(&table)?.spec, rows.len())?;
     context.reserve_reply(bytes as u64).await;
-    let shard = tables.get(&table)?.shard.clone().read_owned().await;
+    // Those who may only read get the same values, and use up no memory.
+    let may_write = || tables.config.permit(context.peer().identity(), Access::Write, Some(&name));
+    let entry = tables.get(&table)?;
+    let uses = entry.info.definition.is_keyed() && !peek && may_write().is_ok();
     let count = rows.len() as u64;
-    let gathered = gather(shard, rows, encoding).await?;
+    let gathered = gather(locate(&entry, rows, uses).await?, encoding).await?;
     KV_ROWS.with(&[("operation", "pull")]).add(count);
     Ok(gathered)
+}
+
+/// Admits a call that reads one table, and returns that table's shard.
+async fn read<T>(
+    context: &Context<State>,
+    call: Addressed<T>,
+    table_of: fn(&T) -> &TableRef,
+) -> Result<(OwnedRwLockReadGuard<Shard>, T)> {
+    let table = table_of(&call.request).clone();
+    let request = admit(context, call, Access::Read, Some(&table.name)).await?;
+    let shard = context.state().tables.get(&table)?.shard.clone();
+    Ok((shard.read_owned().await, request))
+}
+
+async fn contains(context: Context<State>, call: Addressed<Contains>) -> Result<Tensor> {
+    let (shard, Contains { ids, .. }) = read(&context, call, |request| &request.table).await?;
+    heavy(cost(ids.len(), 0), move || {
+        let slots = shard.keys()?.find(ids.as_slice()?);
+        Ok(Vec::from_iter(slots.into_iter().map(|slot| slot != ABSENT)).into())
+    })
+    .await
+}
+
+async fn list_ids(
+    context: Context<State>,
+    call: Addressed<ListIds>,
+) -> Result<(Tensor, Option<usize>)> {
+    let (shard, ListIds { from, .. }) = read(&context, call, |request| &request.table).await?;
+    let keys = shard.keys()?;
+    let end = from.saturating_add(SLOTS_IN_A_LISTING).min(keys.len());
+    let ids = Vec::from_iter(keys.live(from..end, keys.now()).map(|slot| keys.id(slot)));
+    Ok((ids.into(), (end < keys.len()).then_some(end)))
+}
+
+async fn count_rows(context: Context<State>, call: Addressed<CountRows>) -> Result<u64> {
+    let (shard, _) = read(&context, call, |request| &request.table).await?;
+    heavy(shard.keys()?.len() * size_of::<i64>(), move || {
+        let keys = shard.keys()?;
+        Ok(keys.live(0..keys.len(), keys.now()).count() as u64)
+    })
+    .await
 }
 
 async fn barrier(context: Context<State>, call: Addressed<Barrier>) -> Result<()> {
@@ -166,9 +231,7 @@ async fn share(context: Context<State>, call: Addressed<Share>) -> Result<Pass> 
     let Share { table } = admit(&context, call, Access::Write, Some(&name)).await?;
     match state.tables.get(&table)?.shard.read().await.values() {
         Column::Shared(segment) => state.sharing.issue(segment.clone()),
-        Column::Private(_) => {
-            Err(Error::invalid(format!("table {name:?} was not created as shared")))
-        }
+        _ => Err(Error::invalid(format!("table {name:?} was not created as shared"))),
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use super::column::Column;
-use crate::{Error, ErrorKind, Result, tensor::available_memory};
+use crate::{Error, ErrorKind, Result, TensorMut, tensor::available_memory};
 
 /// Pages are claimed in steps of this size, since other processes may be claiming theirs. Less
 /// than this is not worth a look at the system's counts, or a thread.
@@ -28,10 +28,8 @@ pub(super) fn claim(buffers: Vec<&mut [u8]>) -> Result<()> {
     let total: usize = buffers.iter().map(|buffer| buffer.len()).sum();
     let mut left = total;
     for step in buffers.into_iter().flat_map(|buffer| buffer.chunks_mut(STEP)) {
-        // A tenth is left for everything else, as by the default memory limit.
         if total >= STEP
-            && let Some(available) = available_memory()
-            && let usable = (available + BEING_FREED.load(Relaxed)) / 10 * 9
+            && let Some(usable) = usable()
             && left as u64 > usable
         {
             let usable = usable + (total - left) as u64;
@@ -54,14 +52,33 @@ pub(super) fn claim(buffers: Vec<&mut [u8]>) -> Result<()> {
     Ok(())
 }
 
+/// Fails if the host has too little memory left for a table to grow from `old` bytes to `new`.
+/// It looks once in each step, and wants room for the next step and for the calls in flight.
+pub(super) fn check_growth(old: u64, new: u64) -> Result<()> {
+    let needed = new - old + 4 * STEP as u64;
+    if old / STEP as u64 != new / STEP as u64
+        && let Some(usable) = usable()
+        && needed > usable
+    {
+        let text = format!("this host can spare only {usable} bytes");
+        return Err(Error::new(ErrorKind::OutOfMemory, text));
+    }
+    Ok(())
+}
+
+/// A tenth is left for everything else, as by the default memory limit.
+fn usable() -> Option<u64> {
+    Some((available_memory()? + BEING_FREED.load(Relaxed)) / 10 * 9)
+}
+
 fn touch(memory: &mut [u8]) {
     for page in memory.chunks_mut(PAGE) {
         page[0] = black_box(0);
     }
 }
 
-/// Frees `columns`, on a thread of their own if that takes long.
-pub(super) fn free(columns: Vec<Column>) {
+/// Frees `columns` and `rest`, on a thread of their own if they have so many `bytes` that it takes long.
+pub(super) fn free(columns: Vec<Column>, rest: impl Send + 'static, bytes: u64) {
     /// Counts in `BEING_FREED` while it lives.
     struct Pending(u64);
 
@@ -71,19 +88,23 @@ pub(super) fn free(columns: Vec<Column>) {
         }
     }
 
-    let bytes: usize = columns.iter().map(|column| column.spec().byte_len()).sum();
-    if bytes < STEP {
+    if bytes < STEP as u64 {
         return;
     }
-    BEING_FREED.fetch_add(bytes as u64, Relaxed);
-    let pending = Pending(bytes as u64);
+    BEING_FREED.fetch_add(bytes, Relaxed);
+    let pending = Pending(bytes);
     // If no thread can be had, they are freed here after all.
     let _ = thread::Builder::new().name("tensorduct-free".into()).spawn(move || {
         for column in columns {
-            if let Column::Private(tensor) = column {
-                tensor.free_gradually();
+            match column {
+                Column::Private(tensor) => tensor.free_gradually(),
+                Column::Paged(pages) => {
+                    pages.into_tensors().into_iter().for_each(TensorMut::free_gradually);
+                }
+                Column::Shared(_) => {}
             }
         }
+        drop(rest);
         drop(pending);
     });
 }

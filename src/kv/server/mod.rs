@@ -1,21 +1,27 @@
 //! The KV server.
 
+mod apply;
 mod column;
 mod config;
+mod first_values;
 mod handlers;
 mod heavy;
 mod history;
+mod keys;
 mod ledgers;
 mod lookahead;
 mod memory;
 mod optimizer;
+mod pages;
 mod pull;
 mod sessions;
 pub(crate) mod shard;
+mod shard_files;
 mod sharing;
 mod snapshots;
 mod state;
 mod tables;
+mod update_counts;
 
 use std::{fmt, net::SocketAddr, sync::Arc};
 
@@ -121,7 +127,7 @@ impl Server {
             self.state.tables.create(Create { definition, rows, init: Some(init) }).await?;
         Ok(match entry.shard.read().await.values() {
             column::Column::Shared(segment) => Some(segment.clone()),
-            column::Column::Private(_) => None,
+            _ => None,
         })
     }
 

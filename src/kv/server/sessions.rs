@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Identity, Result,
     budget::Share,
-    kv::protocol::{Answer, Push, REVISION, Session, Step},
+    kv::protocol::{Answer, REVISION, Session, Step, Update},
     rpc::{Context, Inputs, Outputs, SMALL_BYTES},
     sync::lock,
     telemetry::catalog::KV_ROWS,
@@ -100,7 +100,8 @@ async fn apply(
     step: Step,
     room: Option<Share>,
 ) -> Result<Option<Error>> {
-    let Step { number, settled, push } = step;
+    let Step { number, settled, .. } = step;
+    let update = step.into_update()?;
     let mut failures = ledger.failures.clone().lock_owned().await;
     // The client has heard of these.
     while failures.first_key_value().is_some_and(|(&first, _)| first <= settled) {
@@ -113,16 +114,14 @@ async fn apply(
     if number != last + 1 {
         return Err(Error::protocol(format!("step {number} follows step {last}")));
     }
-    let find = |push: &Push| {
-        state.tables.config.permit(who, Access::Write, Some(&push.table.name))?;
-        state.tables.get(&push.table)
+    let find = |update: &Update| {
+        state.tables.config.permit(who, Access::Write, Some(&update.table().name))?;
+        state.tables.get(update.table())
     };
-    let (cost, target) = match push.map(|push| find(&push).map(|entry| (entry, push))) {
-        Some(Ok((entry, push))) => {
-            let open = entry.gate.read().await;
-            let shard = entry.shard.clone().write_owned().await;
-            drop(open);
-            (entry.cost_of(&push), Ok(Some((entry, shard, push))))
+    let (cost, target) = match update.map(|update| find(&update).map(|entry| (entry, update))) {
+        Some(Ok((entry, update))) => {
+            let shard = entry.lock_to_change().await;
+            (entry.cost_of(&update), Ok(Some((entry, shard, update))))
         }
         Some(Err(error)) => (0, Err(error)),
         None => (0, Ok(None)),
@@ -131,7 +130,11 @@ async fn apply(
     let ledger = ledger.clone();
     heavy(cost, move || {
         let result = target.and_then(|target| {
-            let Some((entry, mut shard, push)) = target else { return Ok(()) };
+            let Some((entry, mut shard, update)) = target else { return Ok(()) };
+            let push = match update {
+                Update::Push(push) => push,
+                Update::Change(change) => return shard.change(change.setting),
+            };
             entry.check_finite(&push.rows)?;
             shard.push(&push.ids, &push.rows)?;
             KV_ROWS.with(&[("operation", "push")]).add(push.ids.len() as u64);

@@ -1,45 +1,62 @@
 //! One server's rows of one table. No I/O: every request is checked whole, and then applied.
 
-use std::{
-    ops::Range,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
-
-use bytemuck::{cast_slice, cast_slice_mut};
-use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
-use rand_distr::StandardNormal;
+use std::{ops::Range, sync::Arc};
 
 use super::{
-    column::{Column, Rounding},
+    apply::apply,
+    column::{Column, Columns},
     config::{RowFunction, ServerConfig},
+    first_values,
+    keys::{ABSENT, Keys},
     lookahead::Lookahead,
     memory,
-    optimizer::{self, Distinct},
+    pages::Pages,
 };
 use crate::{
     Error, ErrorKind, Result, Tensor, TensorMut, TensorSpec,
+    budget::Budget,
     kv::{
-        Init, Rule,
-        number::{Number, with_number},
+        Init, OptimizerSettings, Rule,
+        buckets::bucket,
         protocol::{Selection, check_batch},
+        rule::Setting,
         spec::Definition,
     },
 };
 
 pub(crate) struct Shard {
-    rule: Rule,
+    pub(super) settings: OptimizerSettings,
     function: Option<RowFunction>,
+    /// For a keyed table, buckets.
     pub(super) rows: Range<usize>,
     /// The values, and then the optimizer's state, each with its name in a snapshot.
     columns: Vec<(&'static str, Column)>,
+    keys: Option<Keys>,
+}
+
+/// The rows of a pull that has been checked. It is good while the shard does not change.
+pub(super) struct Located {
+    selection: Selection,
+    /// The reply's.
+    pub(super) spec: TensorSpec,
+    /// For a keyed table, the slot of each id.
+    slots: Vec<usize>,
+}
+
+impl Located {
+    pub(super) fn has_absent_rows(&self) -> bool {
+        self.slots.contains(&ABSENT)
+    }
 }
 
 impl Shard {
+    /// A keyed table takes from `memory` as it grows.
     pub(crate) fn new(
         definition: &Definition,
         rows: Range<usize>,
         init: Init,
         config: &ServerConfig,
+        memory: &Arc<Budget>,
     ) -> Result<Self> {
         let plan = definition.columns(&rows)?;
         init.check(&plan[0].1)?;
@@ -55,6 +72,19 @@ impl Shard {
             }
             _ => None,
         };
+        let mut shard = Self {
+            settings: definition.settings(),
+            function,
+            rows: rows.clone(),
+            columns: Vec::new(),
+            keys: None,
+        };
+        if let Some(init) = &definition.keyed {
+            shard.keys = Some(Keys::new(definition, init.clone(), memory.force(0))?);
+            let paged = |(name, spec)| (name, Column::Paged(Pages::new(spec)));
+            shard.columns.extend(plan.into_iter().map(paged));
+            return Ok(shard);
+        }
         // A tensor that nothing else holds becomes the table, unless it is a part of a larger one,
         // all of which it would keep.
         let (adopted, init) = match init {
@@ -65,12 +95,6 @@ impl Shard {
                 }
             }
             init => (None, init),
-        };
-        let mut shard = Self {
-            rule: definition.rule.clone(),
-            function,
-            rows: rows.clone(),
-            columns: Vec::new(),
         };
         let is_adopted = adopted.is_some();
         if let Some(tensor) = adopted {
@@ -87,7 +111,13 @@ impl Shard {
         match init {
             Init::Zeros => {}
             Init::Tensor(tensor) => values.store(0, tensor.as_bytes()?),
-            init => with_number!(definition.dtype, T => fill::<T>(values, rows, &init)),
+            init => {
+                let width = values.spec().row_bytes();
+                for (place, id) in rows.enumerate() {
+                    let store = |offset, piece: &[u8]| values.store(place * width + offset, piece);
+                    first_values::make(&init, definition.dtype, id as i64, width, store);
+                }
+            }
         }
         Ok(shard)
     }
@@ -104,162 +134,130 @@ impl Shard {
         &self.columns[0].1
     }
 
-    pub(crate) fn pull(&self, selection: &Selection) -> Result<Tensor> {
-        let mut rows = TensorMut::to_overwrite(self.check_pull(selection)?)?;
-        self.pull_part(selection, 0..selection.len(), rows.bytes_mut());
+    /// Fails unless the table is keyed.
+    pub(super) fn keys(&self) -> Result<&Keys> {
+        self.keys.as_ref().ok_or_else(|| Error::invalid("the table is not keyed"))
+    }
+
+    pub(super) fn keys_mut(&mut self) -> Option<(&mut Keys, &mut Columns)> {
+        Some((self.keys.as_mut()?, &mut self.columns))
+    }
+
+    /// The rows of `selection`. It makes none.
+    #[cfg(feature = "fuzzing")]
+    pub(crate) fn peek(&self, selection: Selection) -> Result<Tensor> {
+        self.gather(&self.locate(selection)?)
+    }
+
+    /// Finds the rows of `selection`, if they all belong here and may leave at once.
+    pub(super) fn locate(&self, selection: Selection) -> Result<Located> {
+        let mut located = self.check_pull(selection)?;
+        if let (Some(keys), Selection::Ids(ids)) = (&self.keys, &located.selection) {
+            located.slots = keys.find(ids.as_slice()?);
+        }
+        Ok(located)
+    }
+
+    /// The same, and a keyed table makes those that are absent and counts them all as used.
+    pub(super) fn locate_and_use(&mut self, selection: Selection) -> Result<Located> {
+        let mut located = self.check_pull(selection)?;
+        if let (Some(keys), Selection::Ids(ids)) = (&mut self.keys, &located.selection) {
+            located.slots = keys.use_for_pull(ids.as_slice()?, &mut self.columns);
+        }
+        Ok(located)
+    }
+
+    pub(super) fn gather(&self, located: &Located) -> Result<Tensor> {
+        let mut rows = TensorMut::to_overwrite(located.spec.clone())?;
+        self.gather_part(located, 0..located.selection.len(), rows.bytes_mut());
         Ok(rows.freeze())
     }
 
-    /// The spec of the rows of `selection`, if they are all here and may leave at once.
-    pub(super) fn check_pull(&self, selection: &Selection) -> Result<TensorSpec> {
-        let spec = self.values().spec();
-        check_batch(spec, selection.len())?;
-        match selection {
-            Selection::Ids(ids) => self.local(ids).map(drop)?,
-            Selection::Range(Range { start, end })
-                if self.rows.start <= *start && start <= end && *end <= self.rows.end => {}
-            Selection::Range(rows) => return Err(self.foreign(format!("rows {rows:?} are"))),
-        }
-        spec.with_rows(selection.len())
-    }
-
-    /// Copies the rows at `places` in `selection`, which has been checked, to `out`.
-    pub(super) fn pull_part(&self, selection: &Selection, places: Range<usize>, out: &mut [u8]) {
+    /// Copies the rows at `places` in `located` to `out`.
+    pub(super) fn gather_part(&self, located: &Located, places: Range<usize>, out: &mut [u8]) {
         let (values, first) = (self.values(), self.rows.start);
-        match selection {
-            Selection::Ids(ids) => {
-                let ids = &ids.as_slice::<i64>().expect("the ids have been checked")[places];
-                values.gather_into(ids.iter().map(|&id| id as usize - first), out);
-            }
+        let width = values.spec().row_bytes();
+        let ids = match &located.selection {
+            Selection::Ids(ids) => ids.as_slice::<i64>().expect("the ids have been checked"),
             Selection::Range(rows) => {
-                values.load((rows.start - first + places.start) * values.spec().row_bytes(), out);
+                return values.load((rows.start - first + places.start) * width, out);
+            }
+        };
+        let Some(keys) = &self.keys else {
+            return values.gather_into(ids[places].iter().map(|&id| id as usize - first), out);
+        };
+        let slots = &located.slots[places.clone()];
+        let mut ahead = Lookahead::new(slots.iter().copied().filter(|&slot| slot != ABSENT), width);
+        for ((&id, &slot), row) in ids[places].iter().zip(slots).zip(out.chunks_exact_mut(width)) {
+            if slot == ABSENT {
+                keys.first_values(id, row);
+            } else {
+                ahead.step(|slot| values.row(slot, width));
+                values.load_row(slot, row);
             }
         }
     }
 
     /// Applies all of a push or, after an error, none.
     pub(crate) fn push(&mut self, ids: &Tensor, pushed: &Tensor) -> Result<()> {
-        let rows = self.local(ids)?;
-        self.values().spec().check_rows(rows.len(), pushed)?;
-        if rows.len() == 0 {
-            return Ok(());
-        }
-        let (dtype, bytes, width) = (pushed.dtype(), pushed.as_bytes()?, pushed.spec().row_bytes());
-        let (columns, mut rounding) = Rounding::split_from(&mut self.columns, self.rows.start);
-        match (&self.rule, &mut columns[0].1, &self.function) {
-            (Rule::Add, values, _) if rounding.is_needed() => {
-                with_number!(dtype, T => add_halves::<T>(values, &mut rounding, rows, pushed.as_slice()?));
+        let ids = self.check_ids(ids)?;
+        self.values().spec().check_rows(ids.len(), pushed)?;
+        let Self { settings, function, rows, columns, keys } = self;
+        match keys {
+            Some(keys) => {
+                let slots = keys.use_for_push(ids, columns)?;
+                apply(settings, function.as_ref(), columns, ids, slots.iter().copied(), pushed)
             }
-            (Rule::Assign, values, _) => values.scatter(rows, bytes),
-            (Rule::Add, Column::Private(values), _) => {
-                with_number!(dtype, T => add::<T>(values.as_mut_slice()?, rows, pushed.as_slice()?, width / dtype.size()));
-            }
-            (Rule::Add, Column::Shared(values), _) => {
-                rows.zip(bytes.chunks_exact(width))
-                    .try_for_each(|(row, bytes)| values.add(row * width, bytes))?;
-            }
-            (_, values, Some(function)) => {
-                let distinct = Distinct::of(rows);
-                let mut staged = values.gather(distinct.rows.iter().copied())?;
-                let apply = || {
-                    for (slot, update) in distinct.slots.iter().zip(bytes.chunks_exact(width)) {
-                        function(&mut staged.bytes_mut()[slot * width..][..width], update);
-                    }
-                };
-                catch_unwind(AssertUnwindSafe(apply))
-                    .map_err(|_| Error::new(ErrorKind::Aborted, "the table's function panicked"))?;
-                values.scatter(distinct.rows.into_iter(), staged.bytes());
-            }
-            (rule, ..) => {
-                with_number!(dtype, T => optimizer::step::<T>(rule, columns, &mut rounding, &Distinct::of(rows), pushed.as_slice()?))?;
+            None => {
+                let places = ids.iter().map(|&id| id as usize - rows.start);
+                apply(settings, function.as_ref(), columns, ids, places, pushed)
             }
         }
+    }
+
+    pub(crate) fn change(&mut self, setting: Setting) -> Result<()> {
+        self.settings = self.settings.with(setting, self.values().spec().dtype())?;
         Ok(())
     }
 
-    /// The place of each of `ids` in this shard, once all are known to be here.
-    fn local<'a>(
-        &self,
-        ids: &'a Tensor,
-    ) -> Result<impl ExactSizeIterator<Item = usize> + Clone + use<'a>> {
-        let (ids, first) = (ids.as_slice::<i64>()?, self.rows.start);
-        match ids.iter().find(|&&id| !usize::try_from(id).is_ok_and(|row| self.rows.contains(&row)))
-        {
-            Some(id) => Err(self.foreign(format!("id {id} is"))),
-            None => Ok(ids.iter().map(move |&id| id as usize - first)),
+    fn check_pull(&self, selection: Selection) -> Result<Located> {
+        let spec = self.values().spec();
+        check_batch(spec, selection.len())?;
+        match &selection {
+            Selection::Ids(ids) => self.check_ids(ids).map(drop)?,
+            Selection::Range(_) if self.keys.is_some() => {
+                return Err(Error::invalid("a keyed table has no ranges of rows"));
+            }
+            Selection::Range(Range { start, end })
+                if self.rows.start <= *start && start <= end && *end <= self.rows.end => {}
+            Selection::Range(rows) => return Err(self.foreign(format!("rows {rows:?} are"))),
         }
+        Ok(Located { spec: spec.with_rows(selection.len())?, selection, slots: Vec::new() })
+    }
+
+    /// `ids`, once all are known to belong here.
+    fn check_ids<'a>(&self, ids: &'a Tensor) -> Result<&'a [i64]> {
+        let ids = ids.as_slice::<i64>()?;
+        let is_dense_row = |id: i64| usize::try_from(id).is_ok_and(|row| self.rows.contains(&row));
+        let stray = match self.keys {
+            Some(_) => ids.iter().find(|&&id| !self.rows.contains(&bucket(id))),
+            None => ids.iter().find(|&&id| !is_dense_row(id)),
+        };
+        stray.map_or(Ok(ids), |id| Err(self.foreign(format!("id {id} is"))))
     }
 
     fn foreign(&self, what: String) -> Error {
-        Error::invalid(format!("{what} not among this server's rows, {:?}", self.rows))
+        let unit = if self.keys.is_some() { "buckets" } else { "rows" };
+        Error::invalid(format!("{what} not among this server's {unit}, {:?}", self.rows))
     }
 }
 
 impl Drop for Shard {
     fn drop(&mut self) {
-        memory::free(self.columns.drain(..).map(|(_, column)| column).collect());
-    }
-}
-
-/// Adds to a table of half precision, rounding so that small additions are not lost.
-fn add_halves<T: Number>(
-    values: &mut Column,
-    rounding: &mut Rounding<'_>,
-    rows: impl Iterator<Item = usize>,
-    pushed: &[T],
-) {
-    let row_bytes = values.spec().row_bytes();
-    for (row, update) in rows.zip(pushed.chunks_exact(row_bytes / size_of::<T>())) {
-        let updates = update.iter().zip(rounding.next_update(row));
-        for (offset, (new, dither)) in (row * row_bytes..).step_by(size_of::<T>()).zip(updates) {
-            values.update_half(offset, |old: T| T::rounded(old.to_f64() + new.to_f64(), dither));
-        }
-    }
-}
-
-fn add<T: Number>(
-    values: &mut [T],
-    rows: impl Iterator<Item = usize> + Clone,
-    pushed: &[T],
-    width: usize,
-) {
-    let mut ahead = Lookahead::new(rows.clone(), width * size_of::<T>());
-    for (row, update) in rows.zip(pushed.chunks_exact(width)) {
-        ahead.step(cast_slice(values));
-        values[row * width..][..width]
-            .iter_mut()
-            .zip(update)
-            .for_each(|(old, new)| *old = old.plus(*new));
-    }
-}
-
-/// Each row has a generator of its own, so its values do not depend on which shard it is in.
-fn fill<T: Number>(values: &mut Column, rows: Range<usize>, init: &Init) {
-    let width = values.spec().row_bytes();
-    let mut block = [T::zeroed(); 256];
-    for (place, row) in rows.enumerate() {
-        let generator = |seed: u64| {
-            Xoshiro256PlusPlus::seed_from_u64(seed.wrapping_mul(0xd6e8_feb8_6659_fd93) ^ row as u64)
-        };
-        let mut rng = match *init {
-            Init::Uniform { seed, .. } | Init::Normal { seed, .. } => generator(seed),
-            _ => generator(0),
-        };
-        for offset in (0..width).step_by(size_of_val(&block)) {
-            let len = (width - offset).min(size_of_val(&block));
-            let part: &mut [T] = cast_slice_mut(&mut cast_slice_mut::<T, u8>(&mut block)[..len]);
-            part.fill_with(|| {
-                T::from_f64(match *init {
-                    Init::Constant(value) => value,
-                    Init::Uniform { low, high, .. } => low + (high - low) * rng.random::<f64>(),
-                    Init::Normal { mean, std, .. } => {
-                        mean + std * rng.sample::<f64, _>(StandardNormal)
-                    }
-                    Init::Zeros | Init::Tensor(_) => 0.0,
-                })
-            });
-            values.store(place * width + offset, cast_slice(part));
-        }
+        let columns: Vec<_> = self.columns.drain(..).map(|(_, column)| column).collect();
+        let dense_bytes = columns.iter().map(|column| column.spec().byte_len() as u64).sum();
+        let bytes = self.keys.as_ref().map_or(dense_bytes, Keys::bytes);
+        memory::free(columns, self.keys.take().map(Keys::into_garbage), bytes);
     }
 }
 
@@ -276,7 +274,8 @@ mod tests {
             let definition = TableSpec::new("t", whole.dtype(), &[800]).definition;
             let init = Init::Tensor(whole.rows(rows.clone()).unwrap());
             drop(whole);
-            let shard = Shard::new(&definition, rows, init, &ServerConfig::new(1)).unwrap();
+            let (config, memory) = (ServerConfig::new(1), Budget::new(u64::MAX));
+            let shard = Shard::new(&definition, rows, init, &config, &memory).unwrap();
             let Column::Private(values) = shard.values() else { panic!("it is not shared") };
             assert_eq!(values.bytes().as_ptr() == address, adopts);
         }

@@ -9,9 +9,9 @@ use std::{
 };
 
 use super::{
-    column::Column,
     config::StartSnapshot,
     shard::Shard,
+    shard_files::{fill_shard, write_shard},
     tables::{Entry, Tables},
 };
 use crate::{
@@ -19,9 +19,7 @@ use crate::{
     kv::{
         Init, SnapshotDirectory,
         protocol::{Origin, Stage, TableRef, Written},
-        snapshot::{
-            BLOCK_BYTES, Folder, Format, Manifest, Parent, ShardWriter, file_name, read_shard,
-        },
+        snapshot::{Folder, Format, Manifest, Parent, file_name},
     },
     sync::lock,
     text::list,
@@ -100,9 +98,9 @@ impl Snapshots {
             files.push((entry, path));
         }
         folder.make_directory(version)?;
-        let checksums = files.iter().map(|(entry, path)| write_shard(entry, path, format));
-        let checksums = checksums.collect::<Result<_>>()?;
-        Ok(Written { checksums, sources: lock(&self.tables.history).before(name, version) })
+        let files = files.iter().map(|(entry, path)| write_shard(entry, path, format));
+        let files = files.collect::<Result<_>>()?;
+        Ok(Written { files, sources: lock(&self.tables.history).before(name, version) })
     }
 
     /// Of the versions before `version`, the rows of all servers came only from `sources`.
@@ -298,64 +296,4 @@ impl Snapshots {
         };
         self.tables.config.snapshots.as_deref().ok_or_else(none)
     }
-}
-
-/// Returns the file's checksum.
-fn write_shard(entry: &Entry, path: &Path, format: Format) -> Result<u32> {
-    let mut writer = ShardWriter::create(path, format, &entry.info.definition, &entry.info.rows)?;
-    let shut = entry.gate.blocking_write();
-    let shard = entry.shard.blocking_read();
-    for name in writer.columns() {
-        match shard.column(name).expect("a shard has the columns of its definition") {
-            Column::Private(tensor) => {
-                tensor.bytes().chunks(BLOCK_BYTES).try_for_each(|block| writer.append(block))?
-            }
-            // Another process may be writing it, so the bytes that are summed must be a copy.
-            Column::Shared(tensor) => {
-                let len = tensor.spec().byte_len();
-                let mut buffer = vec![0; BLOCK_BYTES];
-                for offset in (0..len).step_by(BLOCK_BYTES) {
-                    let block = &mut buffer[..BLOCK_BYTES.min(len - offset)];
-                    tensor.load(offset, block);
-                    writer.append(block)?;
-                }
-            }
-        }
-    }
-    // Pushes need not wait for the disk.
-    drop((shard, shut));
-    writer.commit()
-}
-
-/// Copies the rows of `shard` out of the files of the manifest's table at `index`.
-fn fill_shard(shard: &mut Shard, folder: &Folder, manifest: &Manifest, index: usize) -> Result<()> {
-    let table = &manifest.tables[index];
-    let ours = shard.rows.clone();
-    for saved in &table.shards {
-        let common = saved.rows.start.max(ours.start)..saved.rows.end.min(ours.end);
-        if common.is_empty() {
-            continue;
-        }
-        let path = folder.path(&file_name(manifest.version, index, &saved.rows));
-        read_shard(&path, manifest.format, &table.definition, saved, |span| {
-            let column = shard.column_mut(span.column).expect("the file's columns were checked");
-            // Positions are bytes of this column of the whole table.
-            let width = column.spec().row_bytes();
-            let span_start = saved.rows.start * width + span.bytes.start;
-            let start = span_start.max(common.start * width);
-            let end = (span_start + span.bytes.len()).min(common.end * width);
-            let wanted = end.saturating_sub(start);
-            let offset = start - ours.start * width;
-            match column.private_bytes() {
-                _ if wanted == 0 => span.read().map(drop),
-                Some(memory) if wanted == span.bytes.len() => {
-                    span.read_into(&mut memory[offset..][..wanted])
-                }
-                _ => span.read().map(|bytes| {
-                    column.store(offset, &bytes[start - span_start..][..wanted]);
-                }),
-            }
-        })?;
-    }
-    Ok(())
 }

@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use tokio::sync::RwLock;
+use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 
 use super::{
     config::ServerConfig,
@@ -23,7 +23,7 @@ use crate::{
     kv::{
         Init,
         number::is_finite,
-        protocol::{Create, Delete, Origin, Push, ShardInfo, TableRef},
+        protocol::{Create, Delete, Origin, ShardInfo, TableRef, Update},
         snapshot::Parent,
         spec::Definition,
     },
@@ -36,6 +36,9 @@ const OPTIMIZER_COST: usize = 8;
 
 /// What a table costs beyond its rows, so that empty ones are bounded too.
 const OVERHEAD: u64 = 1024;
+
+/// The same, with the empty parts of an index.
+const KEYED_OVERHEAD: u64 = 20 << 10;
 
 pub(super) struct Tables {
     pub(super) config: ServerConfig,
@@ -73,7 +76,14 @@ impl Entry {
         }
     }
 
-    pub(super) fn cost_of(&self, push: &Push) -> usize {
+    /// Waits for any save of it, and then for those who are using it.
+    pub(super) async fn lock_to_change(&self) -> OwnedRwLockWriteGuard<Shard> {
+        let _open = self.gate.read().await;
+        self.shard.clone().write_owned().await
+    }
+
+    pub(super) fn cost_of(&self, update: &Update) -> usize {
+        let Update::Push(push) = update else { return 0 };
         let factor = if self.info.definition.rule.is_optimizer() { OPTIMIZER_COST } else { 1 };
         cost(push.ids.len(), push.rows.byte_len().saturating_mul(factor))
     }
@@ -122,6 +132,7 @@ impl Tables {
         self: &Arc<Self>,
         Create { definition, rows, init }: Create,
     ) -> Result<(Arc<Entry>, bool)> {
+        definition.check()?;
         let _turn = self.building.lock().await;
         let found = lock(&self.entries).get(&definition.name).cloned();
         if let Some(entry) = found {
@@ -132,15 +143,11 @@ impl Tables {
                 entry.complete.fetch_or(init.is_none(), Relaxed);
                 return Ok((entry, false));
             }
-            let show =
-                |Definition { dtype, shape, rule, shared, refuse_non_finite, .. }: &Definition,
-                 rows: &Range<usize>| {
-                    format!(
-                        "{dtype}{shape:?}{}{}, {rule:?}, rows {rows:?} here",
-                        if *shared { ", shared" } else { "" },
-                        if *refuse_non_finite { ", refusing NaN" } else { "" }
-                    )
-                };
+            let unit =
+                |definition: &Definition| if definition.is_keyed() { "buckets" } else { "rows" };
+            let show = |definition: &Definition, rows: &Range<usize>| {
+                format!("{definition}, {} {rows:?} here", unit(definition))
+            };
             let (had, asked) = (show(&old.definition, &old.rows), show(&definition, &rows));
             let text = format!("table {:?} exists as ({had}), not ({asked})", definition.name);
             return Err(Error::new(ErrorKind::AlreadyExists, text));
@@ -173,18 +180,18 @@ impl Tables {
         load: impl FnOnce(&mut Shard) -> Result<()>,
     ) -> Result<Arc<Entry>> {
         let name = &definition.name;
-        let bytes = OVERHEAD.saturating_add(size_of_shard(&definition, &rows)? as u64);
+        let overhead = if definition.is_keyed() { KEYED_OVERHEAD } else { OVERHEAD };
+        let bytes = overhead.saturating_add(size_of_shard(&definition, &rows)? as u64);
         let memory = self.memory.try_take(bytes).map_err(|used| {
             let limit = self.memory.limit();
             let text = format!("table {name:?} needs {bytes} bytes here, and {used} of the memory limit of {limit} are in use");
             Error::new(ErrorKind::TooLarge, text)
         })?;
-        let mut shard = Shard::new(&definition, rows.clone(), init, &self.config).map_err(
-            |error| match error.kind() {
+        let mut shard = Shard::new(&definition, rows.clone(), init, &self.config, &self.memory)
+            .map_err(|error| match error.kind() {
                 ErrorKind::OutOfMemory => error.context(format!("table {name:?}")),
                 _ => error,
-            },
-        )?;
+            })?;
         load(&mut shard)?;
         let spec = definition.check()?;
         let generation = random_id();

@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, ErrorKind, Result,
-    kv::spec::{Definition, Placement},
+    kv::{
+        OptimizerSettings,
+        spec::{Definition, Placement},
+    },
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -49,6 +52,9 @@ pub(in crate::kv) struct SavedShard {
     /// The CRC-32 of the whole file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(in crate::kv) checksum: Option<u32>,
+    /// The optimizer's, if they are not those that the table was created with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(in crate::kv) settings: Option<OptimizerSettings>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -98,6 +104,10 @@ impl Manifest {
         for SavedTable { definition, shards } in &self.tables {
             definition.check()?;
             definition.check_tiling(shards.iter().map(|shard| &shard.rows))?;
+            for settings in shards.iter().filter_map(|shard| shard.settings.as_ref()) {
+                let checked = definition.settings().check_next(settings, definition.dtype);
+                checked.map_err(|error| error.context(format!("table {:?}", definition.name)))?;
+            }
             if !names.insert(&definition.name) {
                 return Err(Error::invalid(format!(
                     "the manifest lists table {:?} twice",
@@ -141,7 +151,7 @@ impl Manifest {
 impl SavedTable {
     /// Each server's rows, given how many servers there were `before`.
     fn place(&self, before: usize, servers: usize) -> Result<Vec<Range<usize>>> {
-        let rows = self.definition.shape[0];
+        let rows = self.definition.span();
         match &self.shards[..] {
             [only] if before > 1 => {
                 Placement::Server((only.server % servers) as u32).ranges(rows, servers)

@@ -9,4 +9,4 @@ pub use directory::{SnapshotDirectory, SnapshotVersion};
 pub(super) use folder::Folder;
 pub(crate) use manifest::Manifest;
 pub(super) use manifest::{Format, Parent, SavedShard, SavedTable, file_name};
-pub(super) use shard_file::{BLOCK_BYTES, ShardWriter, read_shard};
+pub(super) use shard_file::{BLOCK_BYTES, ShardWriter, Span, read_shard};

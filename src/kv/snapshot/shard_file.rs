@@ -7,7 +7,10 @@ use crc32fast::Hasher;
 use super::manifest::{Format, SavedShard};
 use crate::{
     Error, Result, TensorSpec,
-    kv::{columns::ROUNDING, spec::Definition},
+    kv::{
+        columns::{IDS, ROUNDING},
+        spec::Definition,
+    },
     safetensors::{Header, Metadata, Reader, Writer},
 };
 
@@ -26,14 +29,16 @@ pub(in crate::kv) struct ShardWriter {
 }
 
 impl ShardWriter {
+    /// For the shard that holds `rows`, of which a keyed table has `count`.
     pub(in crate::kv) fn create(
         path: &Path,
         format: Format,
         definition: &Definition,
         rows: &Range<usize>,
+        count: usize,
     ) -> Result<Self> {
-        let mut columns = definition.columns(rows)?;
-        // Widest first, so that each is aligned in the file.
+        let mut columns = definition.saved_columns(count)?;
+        // Widest first, so that each is aligned in the file. A keyed table's ids stay first.
         columns.sort_by_key(|(_, spec)| Reverse(spec.dtype().size()));
         let metadata: Metadata = labels(format, definition, rows)
             .into_iter()
@@ -172,7 +177,17 @@ fn check_header(
             )));
         }
     }
-    let mut columns = definition.columns(rows)?;
+    let count = match header.get(IDS) {
+        Some(ids) if definition.is_keyed() => {
+            let others = header.entries().iter().filter(|entry| !entry.range().is_empty());
+            if others.map(|entry| entry.range().start).any(|start| start < ids.range().start) {
+                return Err(Error::invalid("its ids do not come before its rows"));
+            }
+            ids.spec().len()
+        }
+        _ => rows.len(),
+    };
+    let mut columns = definition.saved_columns(count)?;
     // The first release did not have this column.
     columns.retain(|(name, _)| *name != ROUNDING || header.get(name).is_some());
     for (name, spec) in &columns {

@@ -39,34 +39,6 @@ pub fn input(object: &Bound<'_, PyAny>, name: &dyn Display) -> PyResult<Tensor> 
     }
 }
 
-/// A copy of ids that are in a tensor of one dimension, or in any sequence of integers.
-pub fn ids(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Vec<i64>> {
-    let py = object.py();
-    if !object.hasattr(intern!(py, "__dlpack__"))? {
-        return object.extract().map_err(|error| explain(py, &name, error));
-    }
-    let tensor = input(object, &name)?;
-    if tensor.device().is_some() {
-        return Err(refuse(&name, "it is on a CUDA device; move it to the CPU"));
-    }
-    let ids = match (tensor.dtype(), tensor.shape()) {
-        (DType::I64, [_]) => tensor.as_slice::<i64>().or_raise()?.to_vec(),
-        (DType::I32, [_]) => {
-            tensor.as_slice::<i32>().or_raise()?.iter().map(|&id| id.into()).collect()
-        }
-        (dtype, shape) => {
-            let found = format!("{} of shape {shape:?}", dtype_name(dtype));
-            return Err(refuse(
-                &name,
-                format!("it is {found}, not int64 or int32 of one dimension"),
-            ));
-        }
-    };
-    drop(tensor);
-    free_discarded(py);
-    Ok(ids)
-}
-
 /// Tensors that are written in place.
 pub struct Outputs {
     pub tensors: Vec<TensorMut>,
@@ -244,11 +216,11 @@ fn capsule<'py>(object: &Bound<'py, PyAny>, stream: Option<usize>) -> PyResult<B
     }
 }
 
-fn refuse(name: &dyn Display, why: impl Display) -> PyErr {
+pub(super) fn refuse(name: &dyn Display, why: impl Display) -> PyErr {
     invalid(format!("cannot use {name}: {why}")).into()
 }
 
 /// Names the argument in an ordinary exception, and lets a Ctrl-C through.
-fn explain(py: Python<'_>, name: &dyn Display, error: PyErr) -> PyErr {
+pub(super) fn explain(py: Python<'_>, name: &dyn Display, error: PyErr) -> PyErr {
     if error.is_instance_of::<PyException>(py) { refuse(name, error.value(py)) } else { error }
 }

@@ -1,7 +1,8 @@
 """Graphs, sampling, subgraph queues, and the store that shares a graph between processes."""
 
-from ._graph import Block, Graph, Sampler, Subgraph
+from ._graph import Block, Graph, Subgraph
 from ._queue import EndOfEpoch, Receiver, Sample, Sender
+from ._sampler import Sampler
 from ._store import Store, StoreServer
 
 __all__ = [

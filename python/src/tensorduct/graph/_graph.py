@@ -1,15 +1,14 @@
-"""Graphs, samplers and subgraphs. They use no network, so a forked child may use them."""
+"""Graphs and subgraphs. They use no network, so a forked child may use them."""
 
-import itertools
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
-from .. import _forks, _native
+from .. import _native
 from .._cluster import FilePath
+from .._errors import NotFound
 from .._message import TensorLike
 from .._native import Tensor
 
@@ -167,6 +166,22 @@ class Subgraph:
         """Every hop's edges as in PyG: two rows of places in `nodes`."""
         return self._native.edge_index()
 
+    @property
+    def positive_pairs(self) -> Tensor:
+        """The edges that `Sampler.sample_edges` was given, as two rows of places in `seeds`."""
+        return self._pairs("positive_pairs")
+
+    @property
+    def negative_pairs(self) -> Tensor:
+        """The same for the negative pairs that it drew. Those of the first edge come first."""
+        return self._pairs("negative_pairs")
+
+    def _pairs(self, name: str) -> Tensor:
+        if name not in self._features:
+            raise NotFound(f"the subgraph has no {name}; those come from Sampler.sample_edges")
+        pairs: Tensor = self._features[name]
+        return pairs
+
     def __repr__(self) -> str:
         return f"Subgraph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
 
@@ -177,52 +192,3 @@ class Subgraph:
 
 def _rebuild(arrays: dict[str, Tensor], features: dict[str, Any]) -> Subgraph:
     return Subgraph.from_arrays(**arrays).with_features(**features)
-
-
-class Sampler:
-    """Cuts subgraphs from a graph, drawing in-neighbours uniformly and without replacement."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        fanouts: Sequence[int],
-        *,
-        seed: int = 0,
-        keep_nodes: bool = True,
-        self_loops: bool = False,
-    ) -> None:
-        """Each of `fanouts` is the most edges that a node keeps in one hop, or -1 for all.
-
-        The input layer's comes first, as in DGL. With `keep_nodes`, each block's sources begin
-        with its destinations. `self_loops` adds a loop to each destination that drew none. The same
-        `seed` gives the same series of draws.
-        """
-        self._graph = graph
-        self._fanouts = list(fanouts)
-        self._seed = seed
-        self._options = {"keep_nodes": keep_nodes, "self_loops": self_loops}
-        self._copies = itertools.count()
-        # A forked child has its own, as a thread of its parent's may have been in the other.
-        self._by_process = {_forks.lineage(): self._new_native(seed)}
-
-    def sample(self, seeds: Ids) -> Subgraph:
-        """Samples the neighbourhood of `seeds`, without holding the GIL.
-
-        Each forked or pickled copy of a sampler, such as a data loader's worker has, draws
-        differently. Its draws depend only on `seed`, and on how many copies came before it.
-        """
-        lineage = _forks.lineage()
-        if lineage not in self._by_process:
-            self._by_process.setdefault(lineage, self._new_native(self._seed_for(lineage)))
-        return Subgraph(self._by_process[lineage].sample(seeds), {})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        seed = self._seed_for((_forks.lineage(), next(self._copies)))
-        return partial(Sampler, self._graph, self._fanouts, seed=seed, **self._options), ()
-
-    def _seed_for(self, copy: object) -> int:
-        return random.Random(repr((self._seed, copy))).getrandbits(64)
-
-    def _new_native(self, seed: int) -> _native.Sampler:
-        limits = [None if fanout == -1 else fanout for fanout in self._fanouts]
-        return _native.Sampler(self._graph._native, limits, seed, **self._options)

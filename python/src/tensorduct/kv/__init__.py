@@ -2,7 +2,7 @@
 
 from ._client import Ack, Client, Snapshot, Table
 from ._server import Server
-from ._spec import Adagrad, Adam, Function, Normal, Sgd, TableSpec, Uniform
+from ._spec import Adagrad, Adam, Function, Normal, OptimizerSettings, RowAdagrad, Sgd, TableSpec, Uniform
 
 __all__ = [
     "Ack",
@@ -11,6 +11,8 @@ __all__ = [
     "Client",
     "Function",
     "Normal",
+    "OptimizerSettings",
+    "RowAdagrad",
     "Server",
     "Sgd",
     "Snapshot",

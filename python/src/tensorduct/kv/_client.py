@@ -10,7 +10,7 @@ from .._cluster import Addresses, targets
 from .._endpoint import BaseEndpoint
 from .._message import Encoding, TensorLike
 from .._native import SharedTensor, Tensor
-from ._spec import Rule, TableSpec, native_spec, rule_of
+from ._spec import OptimizerSettings, Rule, TableSpec, native_spec, rule_fields, rule_of
 
 Ids = TensorLike | Sequence[int]
 
@@ -52,17 +52,22 @@ class Table:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Its shape, rows first."""
+        """Its shape, rows first. A keyed table has 0 there; see `num_rows`."""
         return tuple(self._native.shape)
 
     @property
     def rule(self) -> Rule:
-        """What a push does."""
+        """What a push does, as the table was created. `optimizer_settings` has the present numbers."""
         return rule_of(self._native.rule)
 
     @property
+    def keyed(self) -> bool:
+        """Whether it takes any 64-bit id."""
+        return self._native.keyed
+
+    @property
     def shards(self) -> dict[int, range]:
-        """The rows of each server that holds some, by its id."""
+        """The rows of each server that holds some, by its id. A keyed table has buckets of ids."""
         return {server: range(start, end) for server, start, end in self._native.shards}
 
     def push(self, ids: Ids, rows: TensorLike, *, encoding: Encoding | None = None) -> Ack:
@@ -81,9 +86,49 @@ class Table:
     ) -> Tensor:
         """The rows `ids` in that order, or all rows, with this client's earlier pushes applied.
 
-        With `into`, they are written to that contiguous tensor, which may be on a GPU.
+        With `into`, they are written to that contiguous tensor, which may be on a GPU. A keyed table
+        needs `ids`, and makes the rows that it lacks.
         """
-        return self._native.pull(ids, encoding, into).run(None)
+        return self._native.pull(ids, encoding, into, False).run(None)
+
+    def peek(
+        self, ids: Ids, *, encoding: Encoding | None = None, into: TensorLike | None = None
+    ) -> Tensor:
+        """As `pull`, but a keyed table makes no row, and counts none as used.
+
+        An id that has no row gets the values that its row would start with.
+        """
+        return self._native.pull(ids, encoding, into, True).run(None)
+
+    def contains(self, ids: Ids) -> Tensor:
+        """A bool for each of `ids`, which says whether it has a row."""
+        return self._native.contains(ids).run(None)
+
+    def ids(self) -> Tensor:
+        """The ids of all its rows, as int64 in rising order. Those from 2**63 up are negative."""
+        return self._native.ids().run(None)
+
+    def num_rows(self) -> int:
+        """How many rows it has."""
+        return self._native.num_rows().run(None)
+
+    def set_rate(self, rate: float) -> Ack:
+        """Sets the learning rate for every client, in order with this client's pushes."""
+        return Ack(self._native.set_rate(rate).run(None))
+
+    def set_rule(self, rule: Rule) -> Ack:
+        """As `set_rate`, for all of the rule's numbers. Its kind cannot change."""
+        return Ack(self._native.set_rule(rule_fields(rule)).run(None))
+
+    def set_weight_decay(self, weight_decay: float, *, decoupled: bool | None = None) -> Ack:
+        """As `set_rate`, for the weight decay. By default `decoupled` is as the table was created."""
+        decoupled = self._native.weight_decay[1] if decoupled is None else decoupled
+        return Ack(self._native.set_weight_decay((weight_decay, decoupled)).run(None))
+
+    def optimizer_settings(self) -> OptimizerSettings:
+        """The present settings, with this client's earlier changes applied."""
+        rule, decay = self._native.optimizer_settings().run(None)
+        return OptimizerSettings(rule_of(rule), *decay)
 
     def attach(self, server: int = 0) -> SharedTensor:
         """Maps the rows of a shared table that `server` holds, which must run on this host."""
@@ -94,7 +139,8 @@ class Table:
         return self._native.non_finite_pushes().run(None)
 
     def __repr__(self) -> str:
-        return f"Table({self.name!r}, dtype={self.dtype}, shape={self.shape})"
+        shape = f"row_shape={self.shape[1:]}" if self.keyed else f"shape={self.shape}"
+        return f"Table({self.name!r}, dtype={self.dtype}, {shape})"
 
 
 @dataclass(frozen=True)

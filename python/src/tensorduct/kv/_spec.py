@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, astuple, dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from .. import _native
 from .._errors import InvalidInput
@@ -19,6 +19,14 @@ class Sgd:
 @dataclass(frozen=True)
 class Adagrad:
     """Pushes are gradients, for Adagrad."""
+
+    rate: float
+    epsilon: float = 1e-10
+
+
+@dataclass(frozen=True)
+class RowAdagrad:
+    """Pushes are gradients, for Adagrad that keeps one sum for each row and not for each element."""
 
     rate: float
     epsilon: float = 1e-10
@@ -59,14 +67,27 @@ class Normal:
     seed: int = 0
 
 
-Rule = Literal["add", "assign"] | Sgd | Adagrad | Adam | Function
+Optimizer = Sgd | Adagrad | RowAdagrad | Adam
+Rule = Literal["add", "assign"] | Optimizer | Function
 
-_OPTIMIZERS: dict[str, type[Sgd | Adagrad | Adam]] = {"sgd": Sgd, "adagrad": Adagrad, "adam": Adam}
+_OPTIMIZERS = {kind.__name__.lower(): kind for kind in get_args(Optimizer)}
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """What a table's pushes do at present."""
+
+    rule: Rule
+    weight_decay: float
+    decoupled_weight_decay: bool
 
 
 @dataclass(frozen=True)
 class TableSpec:
-    """A table to create. Give it a `shape`, whose first dimension counts the rows, or `values`."""
+    """A table to create. Give it one of `shape`, `values` and `row_shape`.
+
+    The first dimension of `shape` counts the rows.
+    """
 
     name: str
     shape: Sequence[int] | None = None
@@ -77,8 +98,20 @@ class TableSpec:
     """The first values."""
     values: TensorLike | None = None
     """The first values, which also give the shape and the dtype."""
+    row_shape: Sequence[int] | None = None
+    """Makes it a keyed table, which takes any 64-bit id and makes each row when it is first used."""
     rule: Rule = "add"
     """What a push does."""
+    weight_decay: float = 0.0
+    """An optimizer's, as in PyTorch. It acts on the rows that are pushed to."""
+    decoupled_weight_decay: bool = False
+    """Whether the weight decay is as AdamW's, and so is not added to the gradient."""
+    expiry_seconds: float | None = None
+    """A keyed table drops a row that has not been pushed to or pulled for this long."""
+    expiry_steps: int | None = None
+    """The same, for this many pushes to the table from all clients together."""
+    max_rows_per_server: int | None = None
+    """Where a keyed table is full. By default that is at the server's memory limit."""
     placement: int | Sequence[int] | None = None
     """The id of the one server to hold it, or each server's count of rows. The default is even."""
     shared: bool = False
@@ -89,30 +122,44 @@ class TableSpec:
 
 def native_spec(spec: TableSpec) -> _native.TableSpec:
     """It as the native module takes it."""
-    if spec.values is not None and spec.shape is None and spec.init == 0:
+    given = [spec.shape, spec.values, spec.row_shape]
+    if sum(part is not None for part in given) != 1 or (spec.values is not None and spec.init != 0):
+        raise InvalidInput(
+            f"the table {spec.name!r} needs just one of a shape, a row_shape, or values and no init"
+        )
+    if spec.expiry_seconds is not None and spec.expiry_steps is not None:
+        raise InvalidInput(f"the table {spec.name!r} can expire by seconds or by steps, not both")
+    if spec.values is not None:
         native = _native.TableSpec.of_values(spec.name, spec.values)
-    elif spec.values is None and spec.shape is not None:
-        init = _init_fields(spec.init)
-        native = _native.TableSpec.of_shape(spec.name, spec.dtype, list(spec.shape), init)
     else:
-        raise InvalidInput(f"the table {spec.name!r} needs either a shape, or values and no init")
-    rule = _rule_fields(spec.rule)
-    return native.with_options(rule, spec.placement, spec.shared, spec.refuse_non_finite)
+        keyed = spec.row_shape is not None
+        shape = spec.row_shape if keyed else spec.shape
+        if not isinstance(shape, Sequence):
+            raise InvalidInput(f"the shape of the table {spec.name!r} must be a tuple, not {shape!r}")
+        init = _init_fields(spec.init)
+        native = _native.TableSpec.of_shape(spec.name, spec.dtype, list(shape), init, keyed)
+    decay = (spec.weight_decay, spec.decoupled_weight_decay)
+    native = native.with_options(
+        rule_fields(spec.rule), decay, spec.placement, spec.shared, spec.refuse_non_finite
+    )
+    return native.with_limits(spec.max_rows_per_server, spec.expiry_seconds, spec.expiry_steps)
 
 
 def rule_of(fields: "_native.RuleFields") -> Rule:
     """A rule as the native module gives it."""
     kind, numbers, function = fields
     if kind in _OPTIMIZERS:
-        return _OPTIMIZERS[kind](*numbers)
+        optimizer: Optimizer = _OPTIMIZERS[kind](*numbers)
+        return optimizer
     if kind == "function":
         return Function(function)
     return "add" if kind == "add" else "assign"
 
 
-def _rule_fields(rule: Rule) -> "_native.RuleFields":
+def rule_fields(rule: Rule) -> "_native.RuleFields":
+    """A rule as the native module takes it."""
     match rule:
-        case Sgd() | Adagrad() | Adam():
+        case Sgd() | Adagrad() | RowAdagrad() | Adam():
             return type(rule).__name__.lower(), list(astuple(rule)), ""
         case Function(name):
             return "function", [], name

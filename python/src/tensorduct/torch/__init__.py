@@ -2,9 +2,9 @@
 
 from ._backend import register
 from ._diloco import DiLoCo
-from ._embedding import Embedding
+from ._embedding import Embedding, EmbeddingOptimizer
 from ._hook import Int8State, int8_hook
 
-__all__ = ["DiLoCo", "Embedding", "Int8State", "int8_hook"]
+__all__ = ["DiLoCo", "Embedding", "EmbeddingOptimizer", "Int8State", "int8_hook"]
 
 register()

@@ -1,15 +1,12 @@
 //! `tensorduct kv`: running a server, and managing a store.
 
 mod bench;
+mod list;
 mod serve;
 mod snapshots;
 mod store;
 
-use serde_json::json;
-use tensorduct::{
-    Result,
-    kv::{Client, Table},
-};
+use tensorduct::{Result, kv::Client};
 
 use self::store::Store;
 use crate::{common::say, log::tell};
@@ -56,7 +53,7 @@ pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(args).await,
         Command::Bench(args) => bench::run(args).await,
-        Command::List { json, store } => list(&store.with(tables).await?, json),
+        Command::List { json, store } => list::print(&store.with(list::tables).await?, json),
         Command::Save { name, store } => save(&name, &store).await,
         Command::Restore { name, version, store } => {
             say(store.with(async |kv| restore(kv, &name, version).await).await?)
@@ -92,54 +89,4 @@ async fn restore(kv: &Client, name: &str, version: Option<u64>) -> Result<String
         tables.len(),
         snapshots::describe(&versions, name, version)
     ))
-}
-
-/// Each table, with how many of its pushes held a NaN or an infinity.
-async fn tables(kv: &Client) -> Result<Vec<(Table, u64)>> {
-    let mut counted = Vec::new();
-    for table in kv.tables().await? {
-        let non_finite = table.non_finite_pushes().await?;
-        counted.push((table, non_finite));
-    }
-    Ok(counted)
-}
-
-fn list(tables: &[(Table, u64)], json: bool) -> Result<()> {
-    if json {
-        let describe = |(table, non_finite): &(Table, u64)| {
-            let shards: Vec<_> = table
-                .shards()
-                .map(|(server, rows)| json!({"server": server, "rows": rows}))
-                .collect();
-            json!({
-                "name": table.name(),
-                "dtype": table.dtype(),
-                "shape": table.shape(),
-                "rule": table.rule(),
-                "shared": table.is_shared(),
-                "shards": shards,
-                "non_finite_pushes": non_finite,
-            })
-        };
-        return say(json!({"tables": tables.iter().map(describe).collect::<Vec<_>>()}));
-    }
-    if tables.is_empty() {
-        return say("there are no tables");
-    }
-    tables.iter().try_for_each(|(table, non_finite)| {
-        let shards: Vec<_> =
-            table.shards().map(|(server, rows)| format!("{rows:?} on {server}")).collect();
-        let poison = match non_finite {
-            0 => String::new(),
-            count => format!("; {count} pushes held a NaN or an infinity"),
-        };
-        say(format!(
-            "{:?} {}{:?} {:?}, rows {}{poison}",
-            table.name(),
-            table.dtype(),
-            table.shape(),
-            table.rule(),
-            shards.join(", ")
-        ))
-    })
 }
