@@ -17,8 +17,13 @@ pub fn build() -> Result<PathBuf> {
 
 /// What `kv bench` of `program` prints.
 pub fn kv_bench(program: &Path, rows: u64, batch: u64) -> Result<Value> {
+    kv_bench_with(program, rows, batch, &[])
+}
+
+/// The same, with further `flags`.
+pub fn kv_bench_with(program: &Path, rows: u64, batch: u64, flags: &[&str]) -> Result<Value> {
     let arguments = format!("kv bench --json --rows {rows} --batch {batch}");
-    let lines = json_lines(Command::new(program).args(arguments.split(' ')))?;
+    let lines = json_lines(Command::new(program).args(arguments.split(' ')).args(flags))?;
     lines.into_iter().next().context("kv bench printed nothing")
 }
 

@@ -54,12 +54,16 @@ enum Command {
     Encodings,
     /// The KV store, against DGL's
     Kv(suites::dgl::Options),
+    /// Keyed tables against dense ones, and their memory and pauses while they grow
+    KvKeyed(kv::keyed::Options),
     /// A KV server's memory under many large calls, and its answers during slow work
     KvLoad,
     /// The KV store's calls and snapshots, against an earlier commit's
     KvRelease(kv::release::Options),
     /// Sampling against DGL's, and the graph store's memory
     Graph(suites::dgl::Options),
+    /// Sampling by weight and from edges, against DGL's
+    Links(suites::dgl::Options),
     /// The accuracy and the time of the training example
     Train(suites::train::Options),
     /// Collective operations on emulated sites, against gloo; needs root
@@ -159,6 +163,8 @@ fn run(command: Command) -> Result<()> {
         Command::FaultServer { key } => faults::server::serve(&key),
         Command::SoakRole { plan } => soak::roles::play(serde_json::from_str(&plan)?),
         Command::Kv(options) => suites::dgl::kv(&options),
+        Command::KvKeyed(options) => kv::keyed::run(&options),
+        Command::Links(options) => suites::links::run(&options),
         Command::KvLoad => kv::load::run(),
         Command::KvRelease(options) => kv::release::run(&options),
         Command::Graph(options) => suites::graph::run(&options),

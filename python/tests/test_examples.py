@@ -52,3 +52,24 @@ def test_graphsage_finds_communities_that_only_the_neighbours_show(tmp_path):
     done = run(command)
     assert done.returncode == 0, done.stderr
     assert last_json(done.stdout)["test_accuracy"] > 0.85
+
+
+def test_the_recommender_learns_which_genre_each_hashed_user_likes():
+    done = run([sys.executable, EXAMPLES / "recommender.py", "--users=2000"])
+    assert done.returncode == 0, done.stderr
+    result = last_json(done.stdout)
+    assert result["auc"] > 0.9 and (result["users"], result["items"]) == (2000, 1000)
+
+
+def test_link_prediction_finds_held_out_links_within_communities(tmp_path):
+    torch.manual_seed(1)
+    count, communities = 400, 10
+    sources = torch.randint(count, (2000,))
+    destinations = (sources + communities * torch.randint(count, (2000,))) % count
+    edges = "".join(f"{a},{b}\n" for a, b in zip(sources.tolist(), destinations.tolist()))
+    (tmp_path / "edges.csv").write_text(f"src,dst\n{edges}")
+    # The features are noise, so only the graph shows the communities.
+    save_file({"feat": torch.randn(count, 64)}, tmp_path / "nodes.safetensors")
+    done = run([sys.executable, EXAMPLES / "link_prediction.py", tmp_path])
+    assert done.returncode == 0, done.stderr
+    assert last_json(done.stdout)["test_auc"] > 0.85

@@ -114,3 +114,35 @@ def test_workers_share_a_graph_and_see_each_others_writes():
     server = StoreServer.publish(name, graph(), workers=2, **features)
     assert sorted(on_ranks(2, share, name)) == [(0, [2, 1, 1, 0]), (1, [2, 1, 1, 0])]
     server.wait()
+
+
+def test_sampled_edges_are_left_out_and_their_pairs_reach_a_trainer(endpoint):
+    sampler = Sampler(graph(), [-1, -1], negatives=2, negatives_from=range(40, 50))
+    receiver = Receiver.listen(endpoint, "127.0.0.1:0", senders=1)
+    sender = Sender.connect(endpoint, receiver.address, rank=0)
+    sent = sampler.sample_edges(SOURCES[:20], DESTINATIONS[:20])
+    sender.send(0, sent)
+    links = {frozenset(ends) for ends in zip(SOURCES[:20], DESTINATIONS[:20])}
+    for subgraph in [receiver.recv().subgraph, pickle.loads(pickle.dumps(sent))]:
+        check_edges(subgraph)
+        drawn = np.asarray(subgraph.nodes)[subgraph.edge_index]
+        assert links.isdisjoint(frozenset(ends) for ends in drawn.T)
+        seeds = np.asarray(subgraph.seeds)
+        assert np.array_equal(seeds[subgraph.positive_pairs], [SOURCES[:20], DESTINATIONS[:20]])
+        sources, others = seeds[subgraph.negative_pairs]
+        assert np.array_equal(sources, SOURCES[:20].repeat(2)) and others.min() >= 40
+    with pytest.raises(td.NotFound, match="sample_edges"):
+        _ = sampler.sample([1]).positive_pairs
+
+
+def test_a_weighted_sampler_and_its_copies_draw_no_edge_of_weight_zero():
+    weights = np.arange(400) % 2
+    for given in [weights, weights / 2, torch.tensor(weights).float(), weights.tolist()]:
+        sampler = Sampler(graph(), [2], weights=given)
+        for each in [sampler, pickle.loads(pickle.dumps(sampler))]:
+            drawn = np.asarray(each.sample(range(50)).blocks[0].edge_ids)
+            assert len(drawn) > 50 and weights[drawn].all()
+    with pytest.raises(td.InvalidInput, match=r"weights\[1\] is -1"):
+        Sampler(graph(), [2], weights=-weights)
+    with pytest.raises(td.InvalidInput, match="range"):
+        Sampler(graph(), [2], negatives_from=[1, 2])

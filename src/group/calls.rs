@@ -82,7 +82,7 @@ impl Group {
     /// `state` has the same names, dtypes and shapes on all, in any order, and a newcomer with others is
     /// refused. Founders are given nothing, so they must start alike. A sync starts once earlier
     /// operations are over, and later ones wait for it. It also waits while the group is below its
-    /// [least size](super::GroupConfig::least_size). If a newcomer's first sync fails, it is out.
+    /// [minimum size](super::GroupConfig::min_size). If a newcomer's first sync fails, it is out.
     pub fn sync<'a>(
         &self,
         state: impl IntoIterator<Item = (impl AsRef<str>, &'a mut TensorMut)>,

@@ -14,7 +14,7 @@ const MAX_NAME_BYTES: usize = 200;
 /// use tensorduct::group::GroupConfig;
 ///
 /// let fixed = GroupConfig::new(4).rank(2);
-/// let elastic = GroupConfig::new(4).elastic(true).least_size(2);
+/// let elastic = GroupConfig::new(4).elastic(true).min_size(2);
 /// ```
 #[derive(Debug, Clone)]
 pub struct GroupConfig {
@@ -22,7 +22,7 @@ pub struct GroupConfig {
     pub(super) rank: Option<u32>,
     pub(super) is_elastic: bool,
     pub(super) may_found: bool,
-    pub(super) least_size: u32,
+    pub(super) min_size: u32,
     pub(super) name: String,
     pub(super) timeout: Duration,
     pub(super) join_timeout: Duration,
@@ -36,7 +36,7 @@ impl GroupConfig {
             rank: None,
             is_elastic: false,
             may_found: true,
-            least_size: 1,
+            min_size: 1,
             name: String::new(),
             timeout: Duration::from_secs(30 * 60),
             join_timeout: Duration::from_secs(10 * 60),
@@ -74,8 +74,8 @@ impl GroupConfig {
     /// Makes each [`sync`](super::Group::sync) of an elastic group wait for newcomers while it has
     /// fewer members than this. The default is 1.
     #[must_use]
-    pub fn least_size(mut self, members: u32) -> Self {
-        self.least_size = members;
+    pub fn min_size(mut self, members: u32) -> Self {
+        self.min_size = members;
         self
     }
 
@@ -103,11 +103,11 @@ impl GroupConfig {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let Self { size, least_size, .. } = *self;
+        let Self { size, min_size, .. } = *self;
         let problem = if !(1..=MAX_MEMBERS).contains(&(size as usize)) {
             format!("a group's size must be from 1 to {MAX_MEMBERS}, not {size}")
-        } else if least_size > size {
-            format!("the least size {least_size} is above the size {size}")
+        } else if min_size > size {
+            format!("the minimum size {min_size} is above the size {size}")
         } else if let Some(rank) = self.rank.filter(|&rank| !self.is_elastic && rank >= size) {
             format!("a fixed group of size {size} has no rank {rank}; ranks start at 0")
         } else if !self.may_found && !self.is_elastic {

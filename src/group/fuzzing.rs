@@ -46,7 +46,7 @@ fn play(dice: &mut Unstructured<'_>) -> Result<()> {
         size: Some(3),
         is_elastic,
         evicted_after: 0,
-        least_size: 1,
+        min_size: 1,
         patience,
     };
     let mut member = Participant::new(settings);

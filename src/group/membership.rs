@@ -76,7 +76,7 @@ impl Membership {
             size: config.may_found.then_some(config.size),
             is_elastic: config.is_elastic,
             evicted_after: evicted_after.filter(|_| config.is_elastic).unwrap_or(0),
-            least_size: config.least_size as usize,
+            min_size: config.min_size as usize,
             patience: (liveness * PATIENCE_IN_LIVENESS_TIMEOUTS).max(LEAST_PATIENCE),
         };
         let parent_lost = if let Part::OfSubgroup(lost) = part { Some(lost) } else { None };

@@ -100,8 +100,8 @@ impl Pipe {
     }
 
     /// How many [posted](Self::post) sets of buffers the pipe still holds.
-    pub fn posted(&self) -> usize {
-        self.recv.posted()
+    pub fn num_posted(&self) -> usize {
+        self.recv.num_posted()
     }
 
     /// Takes back, in order, each [posted](Self::post) set of buffers that no message has been

@@ -60,8 +60,8 @@ impl RecvHalf {
         self.pipe.change(|pipe, _| pipe.post(buffers));
     }
 
-    /// See [`Pipe::posted`](crate::Pipe::posted).
-    pub fn posted(&self) -> usize {
+    /// See [`Pipe::num_posted`](crate::Pipe::num_posted).
+    pub fn num_posted(&self) -> usize {
         self.pipe.change(|pipe, _| pipe.posted())
     }
 

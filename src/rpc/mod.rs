@@ -41,8 +41,8 @@ mod method;
 mod server;
 
 pub use client::{
-    CallReceiver, CallSender, Client, ClientRequest, ClientResponse, ReplicaState, ReplicaStatus,
-    Replicas, Servers, gather,
+    CallReceiver, CallSender, Client, ClientRequest, ClientResponse, ClientService, ReplicaState,
+    ReplicaStatus, Replicas, gather,
 };
 pub use error::CallError;
 pub use headers::Headers;

@@ -156,7 +156,7 @@ impl Credentials {
 
     /// The same credentials, which stay as they are whatever becomes of their files.
     #[must_use]
-    pub fn without_following(self) -> Self {
+    pub fn without_following_files(self) -> Self {
         Self::new(None, self.material())
     }
 

@@ -75,5 +75,5 @@ fn the_reading_names_the_line_of_the_first_edge() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "# a comment\nsrc,dst\n3,1\n12,0\n").unwrap();
     let list = tensorduct::graph::EdgeList::read(&file, &Default::default()).unwrap();
-    assert!(list.reading().contains("from line 3,"), "{}", list.reading());
+    assert!(list.description().contains("from line 3,"), "{}", list.description());
 }

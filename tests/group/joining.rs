@@ -153,7 +153,7 @@ async fn bad_settings_and_a_name_in_use_are_refused() {
         (GroupConfig::new(0), "from 1 to 1024"),
         (GroupConfig::new(1025), "from 1 to 1024"),
         (GroupConfig::new(2).rank(2), "has no rank 2"),
-        (GroupConfig::new(2).least_size(3), "least size 3"),
+        (GroupConfig::new(2).min_size(3), "minimum size 3"),
         (GroupConfig::new(1).name("n".repeat(201)), "201 bytes"),
     ] {
         fails(join("127.0.0.1:0".into(), config).await, ErrorKind::InvalidInput, &[words]);

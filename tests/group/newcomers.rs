@@ -200,11 +200,11 @@ async fn a_checked_sync_names_whose_state_differs_and_a_newcomer_never_gets_a_mi
 #[tokio::test(start_paused = true)]
 async fn below_its_least_size_a_group_waits_at_its_sync() {
     let cluster = cluster();
-    let groups = found(&cluster, 3, config().least_size(3)).await;
+    let groups = found(&cluster, 3, config().min_size(3)).await;
     groups[2].leave().await;
     on_all(&groups[..2], async |group, _| {
         let waited = State::new(7).sync(&group.with_timeout(ms(5000))).await;
-        fails(waited, ErrorKind::TimedOut, &["has 2 of its least 3 members"]);
+        fails(waited, ErrorKind::TimedOut, &["has 2 of its minimum of 3 members"]);
     })
     .await;
     let late = async {
@@ -219,14 +219,14 @@ async fn below_its_least_size_a_group_waits_at_its_sync() {
 #[tokio::test(start_paused = true)]
 async fn a_newcomer_whose_own_deadline_passes_leaves_and_the_members_go_on_waiting() {
     let cluster = cluster();
-    let groups = found(&cluster, 3, config().least_size(3)).await;
+    let groups = found(&cluster, 3, config().min_size(3)).await;
     join_all(groups[1..].iter().map(Group::leave)).await;
-    let hasty = join(&cluster, 3, &[0], config().least_size(3).timeout(ms(5000))).await.unwrap();
+    let hasty = join(&cluster, 3, &[0], config().min_size(3).timeout(ms(5000))).await.unwrap();
     let (mut state, mut own) = (State::new(7), State::new(0));
     let (waited, gave_up) =
         tokio::join!(timeout(ms(60_000), state.sync(&groups[0])), own.sync(&hasty));
     assert!(waited.is_err(), "{waited:?}");
-    fails(gave_up, ErrorKind::TimedOut, &["has 2 of its least 3 members"]);
+    fails(gave_up, ErrorKind::TimedOut, &["has 2 of its minimum of 3 members"]);
 }
 
 #[tokio::test(start_paused = true)]

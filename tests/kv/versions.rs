@@ -175,7 +175,7 @@ async fn deleting_the_newest_version_leaves_the_one_before_on_every_servers_disk
 
     let second = SnapshotDirectory::open(own(1)).unwrap();
     fails(second.verify("s", None), ErrorKind::NotFound, &["server 0 wrote it"]);
-    assert_eq!(second.of_server(1).verify("s", None).unwrap().version(), 2);
+    assert_eq!(second.server_id(1).verify("s", None).unwrap().version(), 2);
     assert_eq!(kv.save_with_report("s").await.unwrap().version(), 4);
 }
 

@@ -114,7 +114,7 @@ async fn every_kind_of_message_comes_back_in_its_buffers() {
         near.send(sent.clone()).await.unwrap();
         let got = far.recv().await.unwrap().unwrap();
         assert!(got.metadata() == sent.metadata() && got.tensors().eq(sent.tensors()));
-        assert_eq!(far.posted(), left);
+        assert_eq!(far.num_posted(), left);
     }
 }
 
@@ -165,7 +165,7 @@ async fn buffers_that_no_message_used_come_back_after_the_end_or_an_abort() {
             near.finish();
         }
         assert_eq!(far.recv().await.is_err(), aborts);
-        assert_eq!((far.unpost().len(), far.posted()), (2, 0));
+        assert_eq!((far.unpost().len(), far.num_posted()), (2, 0));
     }
 }
 

@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 use tensorduct::{
     Error, ErrorKind,
-    rpc::{ClientRequest, ClientResponse, Headers, Request, Response, Servers, StreamingMethod},
+    rpc::{
+        ClientRequest, ClientResponse, ClientService, Headers, Request, Response, StreamingMethod,
+    },
 };
 use tower::{
     BoxError, ServiceExt, buffer::BufferLayer, filter::FilterLayer, layer::layer_fn,
@@ -103,7 +105,7 @@ async fn a_clients_layer_is_around_calls_of_every_shape_until_they_end() {
     let rig = rig().await;
     let seen = Arc::new(Mutex::new(Vec::new()));
     let noted = seen.clone();
-    let client = rig.client.layer(layer_fn(move |servers: Servers| {
+    let client = rig.client.layer(layer_fn(move |servers: ClientService| {
         let noted = noted.clone();
         service_fn(move |mut request: ClientRequest| {
             let (servers, noted) = (servers.clone(), noted.clone());

@@ -130,7 +130,7 @@ pub async fn rotation() -> Result<Vec<Verdict>> {
         [("new key", key_rotation()?), ("new certificates and CA", certificate_rotation()?)]
     {
         let files = Files::new(&steps[0])?;
-        let old = files::read(files.folder())?.without_following();
+        let old = files::read(files.folder())?.without_following_files();
         let replicas = Replica::start_three(&files, [USUAL; 3]).await?;
         let mut tally = Tally::default();
         let rotate = async {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::roles::{Plan, Report};
+use super::{plan::Plan, waits::Report};
 use crate::report;
 
 #[derive(Default)]
@@ -74,7 +74,7 @@ impl Ledger {
         let mut rows = Vec::new();
         for (name, samples) in &self.gauges {
             let quarter = samples.len() / 4;
-            let (calm_start, calm_end) = (&samples[1..4], &samples[samples.len() - 3..]);
+            let (calm_start, calm_end) = (&samples[3..8], &samples[samples.len() - 5..]);
             // Memory may grow until buffers reach their size. The others must come back to their start.
             let gauges = [
                 (

@@ -1,14 +1,20 @@
 //! Real processes under a seeded schedule of kills, freezes, restarts and partitions.
 //!
 //! There are two of each role. The first of each is never killed, so that its memory, tasks and
-//! descriptors can be watched for the whole run. All traffic crosses a `relay` on loopback.
+//! descriptors can be watched for the whole run. All traffic but the group's crosses a `relay` on
+//! loopback.
 
+mod group;
 mod ledger;
+mod plan;
 mod relay;
 pub mod roles;
+mod transfers;
+mod waits;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -23,10 +29,9 @@ use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep, timeout};
 
 use ledger::Ledger;
+use plan::{Kind, Plan};
 use relay::Relay;
-use roles::{Kind, Plan, Report};
-
-const LONGEST_FAULT: Duration = Duration::from_secs(5);
+use waits::{LONGEST_FAULT, Report};
 
 /// Long enough for every role to recover from the last fault.
 const CALM: Duration = Duration::from_secs(10);
@@ -39,10 +44,14 @@ pub struct Options {
     /// How long the faults go on
     #[arg(long, value_name = "N", default_value_t = 600, value_parser = clap::value_parser!(u64).range(10..=86_400))]
     seconds: u64,
+    /// A Python that has this package and NumPy. Without it, there are no Python processes
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
 }
 
 struct Node {
     plan: Plan,
+    python: Option<PathBuf>,
     child: Option<Child>,
     /// Where it listens, once it has started, behind the relay that others use.
     server: Option<(SocketAddr, Relay)>,
@@ -74,26 +83,52 @@ pub async fn run(options: &Options) -> Result<()> {
         listen: ([127, 0, 0, 1], 0).into(),
         servers: Vec::new(),
         trainers: Vec::new(),
+        mirrors: Vec::new(),
+        members: free_addresses(if options.python.is_some() { 4 } else { 2 })?,
+        scratch: scratch.path().to_owned(),
     };
+    let mut kinds = vec![Kind::Member];
+    kinds.extend([
+        Kind::Server,
+        Kind::Trainer,
+        Kind::Sampler,
+        Kind::Caller,
+        Kind::Mirror,
+        Kind::Publisher,
+    ]);
+    if options.python.is_some() {
+        kinds.push(Kind::Python);
+    }
     let mut nodes = Vec::new();
-    for kind in [Kind::Server, Kind::Trainer, Kind::Sampler, Kind::Caller] {
+    for kind in kinds {
         let mut fronts = Vec::new();
         for rank in 0..2 {
-            let mut node =
-                Node { plan: Plan { kind, rank, ..plan.clone() }, child: None, server: None };
+            let listen = match kind {
+                Kind::Member => plan.members[rank as usize],
+                Kind::Python => plan.members[2 + rank as usize],
+                _ => plan.listen,
+            };
+            let plan = Plan { kind, rank, listen, ..plan.clone() };
+            let mut node = Node { plan, python: options.python.clone(), child: None, server: None };
             node.start(&ledger).await?;
             fronts.extend(node.server.as_ref().map(|(_, relay)| relay.front));
             nodes.push(node);
         }
-        if kind == Kind::Server { plan.servers = fronts } else { plan.trainers.extend(fronts) }
+        match kind {
+            Kind::Server => plan.servers = fronts,
+            Kind::Trainer => plan.trainers = fronts,
+            Kind::Mirror => plan.mirrors = fronts,
+            _ => {}
+        }
     }
 
-    sleep(CALM / 2).await;
+    sleep(CALM).await;
     let (mut faults, end) =
         (BTreeMap::<_, u32>::new(), Instant::now() + Duration::from_secs(options.seconds));
     // Drawn alike whatever happens, so that a seed always gives the same schedule.
     while Instant::now() < end {
-        let node = &mut nodes[rng.random_range(0..8)];
+        let place = rng.random_range(0..nodes.len());
+        let node = &mut nodes[place];
         let [length, pause] = [100..LONGEST_FAULT.as_millis() as u64, 200..2500]
             .map(|millis| Duration::from_millis(rng.random_range(millis)));
         let fault = match (rng.random_range(0..3), &node.server) {
@@ -140,16 +175,29 @@ pub async fn run(options: &Options) -> Result<()> {
     ledger.lock().expect("no reader panics").conclude(CALM / 3)
 }
 
+/// The members of a group must know each other's addresses before they start.
+fn free_addresses(count: usize) -> Result<Vec<SocketAddr>> {
+    let sockets =
+        (0..count).map(|_| UdpSocket::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
+    Ok(sockets.iter().map(UdpSocket::local_addr).collect::<Result<_, _>>()?)
+}
+
 impl Node {
     async fn start(&mut self, ledger: &Arc<Mutex<Ledger>>) -> Result<()> {
-        let mut command = Command::new(std::env::current_exe()?);
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("python/soak_role.py");
+        let (program, role) = match (self.plan.kind, &self.python) {
+            (Kind::Python, Some(python)) => (python.clone(), script),
+            _ => (std::env::current_exe()?, "soak-role".into()),
+        };
+        let mut command = Command::new(program);
         command
-            .args(["soak-role", &serde_json::to_string(&self.plan)?])
+            .arg(role)
+            .arg(serde_json::to_string(&self.plan)?)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let child = self.child.insert(command.kill_on_drop(true).spawn()?);
         let mut lines = BufReader::new(child.stdout.take().expect("it is piped")).lines();
-        if matches!(self.plan.kind, Kind::Server | Kind::Trainer) {
+        if matches!(self.plan.kind, Kind::Server | Kind::Trainer | Kind::Mirror) {
             let line = timeout(CALM, lines.next_line()).await??;
             self.plan.listen =
                 line.with_context(|| format!("{} did not start", self.plan.name()))?.parse()?;
@@ -186,7 +234,7 @@ impl Node {
             .await?
             .table(roles::ADDS)
             .await?
-            .pull_all()
+            .peek(&Vec::from_iter(0..self.plan.cells as i64))
             .await?;
         let cells = table.as_slice::<u8>()?;
         ensure!(cells.iter().all(|&cell| cell <= 1), "{} applied an add twice", self.plan.name());

@@ -1,9 +1,6 @@
 //! The soak's processes. Each reports in lines of JSON, and ends when its standard input closes.
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
-use std::pin::pin;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use futures::TryFutureExt;
@@ -11,82 +8,35 @@ use rand::RngExt;
 use serde::{Deserialize, Serialize};
 use tensorduct::graph::{Event, Receiver, Sampler, Sender, Store};
 use tensorduct::kv::{self, Init, Outcome, TableSpec};
-use tensorduct::{Config, Credentials, DType, Endpoint, ErrorKind, Tensor, rpc};
-use tokio::time::{sleep, timeout};
+use tensorduct::{Config, Credentials, DType, Endpoint, Tensor, rpc};
+use tokio::time::sleep;
 
-use super::LONGEST_FAULT;
+use super::plan::{Kind, Plan};
+use super::waits::{LIMIT, LONGEST_FAULT, Report, TICK, say, wait};
+use super::{group, transfers};
 use crate::helper;
 
 pub const NODES: i64 = 20_000;
 pub const ADDS: &str = "adds";
 
-/// The connect, liveness and call timeouts: shorter than the longer faults, and longer than the rest.
-const LIMIT: Duration = Duration::from_secs(2);
-
-/// What a wait may take beyond its deadline, on a busy machine.
-const SLACK: Duration = Duration::from_millis(1500);
-
-const TICK: Duration = Duration::from_millis(50);
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Kind {
-    /// A KV server and an RPC service, on one port.
-    Server,
-    /// Takes subgraphs, adds to both servers' tables, and meets the other trainer.
-    Trainer,
-    Sampler,
-    /// Calls both servers. Rank 1 uses lanes.
-    Caller,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Plan {
-    pub kind: Kind,
-    pub rank: u32,
-    /// How often it has been restarted.
-    pub life: u32,
-    pub key: PathBuf,
-    pub store: String,
-    /// Each add has a cell of its own, which follows from its trainer and the time since this.
-    pub began: SystemTime,
-    pub cells: usize,
-    pub listen: SocketAddr,
-    pub servers: Vec<SocketAddr>,
-    pub trainers: Vec<SocketAddr>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Report {
-    Add {
-        server: u32,
-        life: u32,
-        cell: usize,
-        applied: bool,
-    },
-    Waited {
-        what: String,
-        ok: bool,
-    },
-    /// Resident KiB, tasks and descriptors.
-    Gauges([u64; 3]),
-    /// An error that the schedule may excuse.
-    Failed(String),
-    Fault(String),
-}
-
 #[derive(Serialize, Deserialize)]
 struct Echo(Tensor);
+
+/// The same call, which may run twice.
+#[derive(Serialize, Deserialize)]
+struct EchoAnywhere(Tensor);
+
+impl rpc::Method for EchoAnywhere {
+    const NAME: &str = "echo";
+    const IDEMPOTENT: bool = true;
+    type Reply = Tensor;
+    type Error = tensorduct::Error;
+}
 
 impl rpc::Method for Echo {
     const NAME: &str = "echo";
     type Reply = Tensor;
     type Error = tensorduct::Error;
-}
-
-impl Plan {
-    pub fn name(&self) -> String {
-        format!("{:?} {}", self.kind, self.rank)
-    }
 }
 
 #[tokio::main(worker_threads = 2)]
@@ -107,8 +57,14 @@ pub async fn play(plan: Plan) -> Result<()> {
             }
             Kind::Sampler => sample(endpoint, plan).await,
             Kind::Caller => {
-                tokio::try_join!(call(endpoint, plan, 0), call(endpoint, plan, 1)).map(drop)
+                let replicas = call_replicas(endpoint, plan);
+                tokio::try_join!(call(endpoint, plan, 0), call(endpoint, plan, 1), replicas)
+                    .map(drop)
             }
+            Kind::Mirror => transfers::mirror(endpoint, plan).await,
+            Kind::Publisher => transfers::publish(endpoint, plan).await,
+            Kind::Member => group::take_part(endpoint, plan).await,
+            Kind::Python => anyhow::bail!("that role is a script"),
         }
     };
     tokio::try_join!(work, gauge()).map(drop)
@@ -129,7 +85,12 @@ async fn gauge() -> Result<()> {
 
 async fn serve(endpoint: &Endpoint, plan: &Plan) -> Result<()> {
     let server = kv::Server::serve(endpoint, plan.listen, kv::ServerConfig::new(2)).await?;
-    server.create(TableSpec::new(ADDS, DType::U8, &[plan.cells])).await?;
+    // Server 0's memory must not grow, so its table is dense.
+    let adds = match plan.rank {
+        0 => TableSpec::new(ADDS, DType::U8, &[plan.cells]),
+        _ => TableSpec::keyed(ADDS, DType::U8, &[]),
+    };
+    server.create(adds).await?;
     server
         .create(TableSpec::new("life", DType::U32, &[1]).init(Init::Constant(plan.life.into())))
         .await?;
@@ -248,70 +209,18 @@ async fn call(endpoint: &Endpoint, plan: &Plan, server: usize) -> Result<()> {
     }
 }
 
-/// Reports how `work` ended, and a fault if it outlasts `deadline`. Time is counted in ticks, so
-/// that a freeze of this process is left out.
-async fn wait<T, E: Failure>(
-    what: &str,
-    deadline: Duration,
-    work: impl Future<Output = Result<T, E>>,
-) -> Result<T, E> {
-    let (mut work, mut waited) = (pin!(work), Duration::ZERO);
+/// One fault at a time leaves a replica, so none of these calls may fail.
+async fn call_replicas(endpoint: &Endpoint, plan: &Plan) -> Result<()> {
+    let deadline = LONGEST_FAULT * 4;
+    let replicas = rpc::Replicas::new(endpoint, &plan.servers)?;
+    let client = rpc::Client::for_replicas(&replicas).with_timeout(deadline);
     loop {
-        if let Ok(result) = timeout(TICK, &mut work).await {
-            say(&Report::Waited { what: what.into(), ok: result.is_ok() });
-            result
-                .as_ref()
-                .err()
-                .into_iter()
-                .flat_map(E::errors)
-                .for_each(|error| check(what, error));
-            return result;
-        }
-        waited += TICK;
-        if waited == deadline + SLACK {
-            say(&Report::Fault(format!("a {what} outlasted its {deadline:?}")));
+        sleep(TICK).await;
+        let tensor = Tensor::from(vec![rand::random::<u64>(); 1000]);
+        let call = client.call(EchoAnywhere(tensor.clone())).map_err(tensorduct::Error::from);
+        match wait("call to a replica", deadline, call).await {
+            Ok(reply) if reply == tensor => {}
+            other => say(&Report::Fault(format!("a call to the replicas gave {other:?}"))),
         }
     }
-}
-
-/// What a wait can fail with.
-trait Failure {
-    fn errors(&self) -> Vec<&tensorduct::Error>;
-}
-
-impl Failure for tensorduct::Error {
-    fn errors(&self) -> Vec<&Self> {
-        vec![self]
-    }
-}
-
-impl Failure for Option<tensorduct::Error> {
-    fn errors(&self) -> Vec<&tensorduct::Error> {
-        self.iter().collect()
-    }
-}
-
-impl Failure for kv::PushError {
-    fn errors(&self) -> Vec<&tensorduct::Error> {
-        let errors = self.shards().iter().filter_map(|(_, outcome)| match outcome {
-            Outcome::NotApplied(error) | Outcome::Unknown(error) => Some(error),
-            _ => None,
-        });
-        errors.collect()
-    }
-}
-
-/// Some kinds of error no fault of the schedule's can excuse.
-fn check(what: &str, error: &tensorduct::Error) {
-    say(&Report::Failed(format!("{what}: {error}")));
-    if matches!(
-        error.kind(),
-        ErrorKind::Protocol | ErrorKind::InvalidInput | ErrorKind::Authentication
-    ) {
-        say(&Report::Fault(error.to_string()));
-    }
-}
-
-fn say(report: &Report) {
-    println!("{}", serde_json::to_string(report).expect("a report is plain data"));
 }

@@ -13,10 +13,10 @@ use super::dgl::{Options, best, median, millions};
 use crate::helper::{self, Helper};
 use crate::report::{self, at_least, at_most};
 
-const NODES: usize = 1_000_000;
-const EDGES: usize = 20_000_000;
-const FANOUTS: [usize; 3] = [15, 10, 5];
-const BATCH: usize = 1024;
+pub const NODES: usize = 1_000_000;
+pub const EDGES: usize = 20_000_000;
+pub const FANOUTS: [usize; 3] = [15, 10, 5];
+pub const BATCH: usize = 1024;
 const BATCHES: usize = 40;
 const WORKERS: u32 = 4;
 

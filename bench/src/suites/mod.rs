@@ -3,6 +3,7 @@
 pub mod dgl;
 pub mod encodings;
 pub mod graph;
+pub mod links;
 pub mod pipes;
 pub mod rpc;
 pub mod sweep;

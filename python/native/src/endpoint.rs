@@ -51,7 +51,7 @@ impl CredentialFiles {
             OwnFiles::Key(path) => Credentials::from_key_file(path),
         }?;
         let credentials = lists.into_iter().try_fold(credentials, Credentials::with_crl_file)?;
-        Ok(if follows { credentials } else { credentials.without_following() })
+        Ok(if follows { credentials } else { credentials.without_following_files() })
     }
 }
 

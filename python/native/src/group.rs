@@ -118,7 +118,7 @@ impl Group {
             .set("rank", GroupConfig::rank)?
             .set("elastic", GroupConfig::elastic)?
             .set("may_found", GroupConfig::may_found)?
-            .set("least_size", GroupConfig::least_size)?
+            .set("min_size", GroupConfig::min_size)?
             .set("name", |config, name: String| config.name(name))?
             .set_time("timeout", GroupConfig::timeout)?
             .set_time("join_timeout", GroupConfig::join_timeout)?

@@ -243,7 +243,7 @@ class Group(Calls[Outcome], Closing):
         *,
         rank: int | None = None,
         elastic: bool = False,
-        least_size: int = 1,
+        min_size: int = 1,
         may_found: bool = True,
         name: str = "",
         timeout: float = 1800.0,
@@ -258,7 +258,7 @@ class Group(Calls[Outcome], Closing):
         settings = {
             "rank": rank,
             "elastic": elastic,
-            "least_size": least_size,
+            "min_size": min_size,
             "may_found": may_found,
             "name": name,
             "timeout": timeout,

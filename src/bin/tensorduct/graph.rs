@@ -101,7 +101,7 @@ fn info(args: &EdgeArgs, json: bool) -> Result<()> {
             "nodes": graph.num_nodes(),
             "edges": graph.num_edges(),
             "reverses": list.num_reverses(),
-            "read_as": list.reading(),
+            "read_as": list.description(),
             "first_edges": first,
         }));
     }
@@ -142,7 +142,7 @@ fn summary(list: &EdgeList) -> String {
         "{} nodes and {} edges{reverses}, read as {}",
         list.num_nodes(),
         list.sources().len(),
-        list.reading()
+        list.description()
     )
 }
 

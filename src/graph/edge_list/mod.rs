@@ -34,7 +34,7 @@ const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 ///
 /// let options = EdgeListOptions::new().named_columns("citing", "cited").undirected(true);
 /// let list = EdgeList::read("citations.csv.gz", &options)?;
-/// println!("read as {}", list.reading());
+/// println!("read as {}", list.description());
 /// let graph = list.to_graph()?;
 /// # Ok::<(), tensorduct::Error>(())
 /// ```
@@ -94,7 +94,7 @@ impl EdgeList {
     }
 
     /// Says, for people, what the file was taken to be.
-    pub fn reading(&self) -> &str {
+    pub fn description(&self) -> &str {
         &self.reading
     }
 

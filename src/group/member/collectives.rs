@@ -46,7 +46,7 @@ pub(super) struct Collectives {
 
 struct Pending {
     request: Collective,
-    /// Set while it waits for the others' calls, or for the group to reach its least size.
+    /// Set while it waits for the others' calls, or for the group to reach its minimum size.
     deadline: Option<Instant>,
     state_hash: Option<StateHash>,
 }
@@ -207,7 +207,7 @@ impl Collectives {
     }
 
     /// The operations whose deadlines have passed, each with an error that says who is late.
-    pub(super) fn overdue(&self, now: Instant, least_size: usize) -> Vec<(u64, Error)> {
+    pub(super) fn overdue(&self, now: Instant, min_size: usize) -> Vec<(u64, Error)> {
         let lineup = &self.run.lineup;
         let overdue = self.running().filter_map(|(&op, attempt)| {
             let Pending { request, deadline, .. } = &self.pending[&op];
@@ -215,7 +215,9 @@ impl Collectives {
             let late: Vec<_> = attempt.missing().map(|place| lineup.ranks[place]).collect();
             let cause = match late.first() {
                 Some(_) => format!("{} did not call it", name_ranks(late.iter().copied())),
-                None => format!("the group has {} of its least {least_size} members", lineup.len()),
+                None => {
+                    format!("the group has {} of its minimum of {min_size} members", lineup.len())
+                }
             };
             let text = format!(
                 "rank {} waited {:?} at operation {op}, {}: {cause}",

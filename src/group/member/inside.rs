@@ -155,7 +155,7 @@ impl Inside {
         let view = self.agreement.view();
         // No more are admitted at once than could all die and leave the others a quorum.
         let safe = view.members.len();
-        let lacking = self.settings.least_size.saturating_sub(collectives.lineup().len());
+        let lacking = self.settings.min_size.saturating_sub(collectives.lineup().len());
         let applicants = match collectives.admitting() {
             Some((sync, admitted)) => {
                 admission::refuse_unlike(sync, peers);
@@ -178,7 +178,7 @@ impl Inside {
     /// A deadline fails a fixed group. In an elastic one, the members agree to skip the operation.
     fn give_up_overdue(&mut self, peers: &mut Peers, now: Instant) -> Result<()> {
         let Some(collectives) = &self.collectives else { return Ok(()) };
-        let overdue = collectives.overdue(now, self.settings.least_size);
+        let overdue = collectives.overdue(now, self.settings.min_size);
         match overdue.first() {
             None => {}
             Some((_, error)) if !self.settings.is_elastic => return Err(error.clone()),

@@ -42,7 +42,7 @@ pub(super) struct Settings {
     pub(super) is_elastic: bool,
     /// The last operation that counted for it in a group that has evicted it, or 0.
     pub(super) evicted_after: u64,
-    pub(super) least_size: usize,
+    pub(super) min_size: usize,
     /// How long it waits without a quorum.
     pub(super) patience: Duration,
 }

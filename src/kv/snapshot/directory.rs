@@ -54,7 +54,7 @@ impl SnapshotDirectory {
     /// Makes [`verify`](Self::verify) read only the files that the server `id` wrote, for servers
     /// that do not share a directory.
     #[must_use]
-    pub fn of_server(self, id: u32) -> Self {
+    pub fn server_id(self, id: u32) -> Self {
         Self { server: Some(id), ..self }
     }
 

@@ -42,7 +42,9 @@ pub struct ClientResponse(Answer);
 
 /// The service that a client's layer wraps: its server or replicas, inside any layers added before.
 #[derive(Debug, Clone)]
-pub struct Servers(pub(super) Option<BoxCloneSyncService<ClientRequest, ClientResponse, BoxError>>);
+pub struct ClientService(
+    pub(super) Option<BoxCloneSyncService<ClientRequest, ClientResponse, BoxError>>,
+);
 
 impl ClientRequest {
     /// The method's name.
@@ -99,14 +101,14 @@ impl ClientResponse {
     }
 }
 
-impl Servers {
+impl ClientService {
     pub(super) fn run(&self, request: ClientRequest) -> BoxFuture<'static, Result<Answer>> {
         let layered: BoxFuture<'static, _> = Box::pin(self.clone().oneshot(request));
         Box::pin(async { layered.await.map(|response| response.0).map_err(from_layer) })
     }
 }
 
-impl Service<ClientRequest> for Servers {
+impl Service<ClientRequest> for ClientService {
     type Response = ClientResponse;
     type Error = BoxError;
     type Future = BoxFuture<'static, Result<ClientResponse, BoxError>>;

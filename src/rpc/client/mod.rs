@@ -14,7 +14,7 @@ use std::{
 
 use call::{Call, Progress, outcome};
 use futures::future::{BoxFuture, join_all};
-pub use layer::{ClientRequest, ClientResponse, Servers};
+pub use layer::{ClientRequest, ClientResponse, ClientService};
 pub use replicas::{ReplicaState, ReplicaStatus, Replicas};
 pub use stream::{CallReceiver, CallSender};
 use stream::{Layers, Origin};
@@ -46,7 +46,7 @@ pub struct Client {
     /// Stands in for the name that each request's type has.
     method_name: Option<Arc<str>>,
     headers: Headers,
-    layers: Option<Arc<Servers>>,
+    layers: Option<Arc<ClientService>>,
 }
 
 impl Client {
@@ -120,15 +120,15 @@ impl Client {
     #[must_use]
     pub fn layer<L>(&self, layer: L) -> Self
     where
-        L: Layer<Servers>,
+        L: Layer<ClientService>,
         L::Service:
             Service<ClientRequest, Response = ClientResponse> + Clone + Send + Sync + 'static,
         <L::Service as Service<ClientRequest>>::Error: Into<BoxError>,
         <L::Service as Service<ClientRequest>>::Future: Send + 'static,
     {
-        let inner = self.layers.as_deref().cloned().unwrap_or(Servers(None));
+        let inner = self.layers.as_deref().cloned().unwrap_or(ClientService(None));
         let layered = BoxCloneSyncService::new(layer.layer(inner).map_err(Into::into));
-        Self { layers: Some(Arc::new(Servers(Some(layered)))), ..self.clone() }
+        Self { layers: Some(Arc::new(ClientService(Some(layered)))), ..self.clone() }
     }
 
     /// Calls a method and waits for its reply.
@@ -376,7 +376,7 @@ impl Client {
 
 /// Runs `layers` until the stream inside them has started.
 async fn start_inside(
-    layers: &Servers,
+    layers: &ClientService,
     mut request: ClientRequest,
 ) -> Result<(Started, Option<Layers>)> {
     let (started, starting) = oneshot::channel();

@@ -46,7 +46,7 @@ pub(super) async fn play(world: &World) {
     if world.harsh {
         let timeout = Duration::from_millis(world.pick(&[1500, 100_000, 100_000]));
         config = config.timeout(timeout).join_timeout(Duration::from_secs(100));
-        config = config.least_size(world.pick(&[1, 1, 2]));
+        config = config.min_size(world.pick(&[1, 1, 2]));
     }
     let job = Job {
         world,

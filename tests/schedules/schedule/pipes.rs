@@ -100,7 +100,7 @@ async fn receive_flow(world: &World, flows: &Flows, mut pipe: RecvHalf) -> Optio
             return None;
         }
         while world.one_in(2)
-            && let Some(len) = flow.and_then(|flow| flows.length_ahead(flow, pipe.posted()))
+            && let Some(len) = flow.and_then(|flow| flows.length_ahead(flow, pipe.num_posted()))
         {
             pipe.post(vec![TensorMut::zeros(DType::U8, &[len]).unwrap()]);
         }

@@ -76,7 +76,7 @@ class Sampler:
     def __reduce__(self) -> tuple[Any, ...]:
         seed = self._seed_for((_forks.lineage(), next(self._copies)))
         weights = None if self._weighted is None else self._weighted.weights()
-        options = self._options | {"seed": seed, "weights": weights}
+        options: dict[str, Any] = self._options | {"seed": seed, "weights": weights}
         return partial(Sampler, self._graph, self._fanouts, **options), ()
 
     def _own(self) -> _native.Sampler:

@@ -1,8 +1,18 @@
 """The sharded KV store: tables of rows on servers, which trainers push to and pull from."""
 
-from ._client import Ack, Client, Snapshot, Table
+from ._client import Ack, Client, SnapshotVersion, Table
 from ._server import Server
-from ._spec import Adagrad, Adam, Function, Normal, OptimizerSettings, RowAdagrad, Sgd, TableSpec, Uniform
+from ._spec import (
+    Adagrad,
+    Adam,
+    Function,
+    Normal,
+    OptimizerSettings,
+    RowAdagrad,
+    Sgd,
+    TableSpec,
+    Uniform,
+)
 
 __all__ = [
     "Ack",
@@ -15,7 +25,7 @@ __all__ = [
     "RowAdagrad",
     "Server",
     "Sgd",
-    "Snapshot",
+    "SnapshotVersion",
     "Table",
     "TableSpec",
     "Uniform",

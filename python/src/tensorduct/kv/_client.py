@@ -144,7 +144,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class SnapshotVersion:
     """One version of a snapshot."""
 
     name: str
@@ -212,9 +212,9 @@ class Client(Closing):
         """Loads the newest version of the snapshot `name`, or `version`, and opens its tables."""
         return [Table(table, self) for table in self._native.restore(name, version).run(None)]
 
-    def snapshots(self) -> list[Snapshot]:
+    def snapshots(self) -> list[SnapshotVersion]:
         """Every version of every snapshot."""
-        return [Snapshot(**fields) for fields in self._native.snapshots().run(None)]
+        return [SnapshotVersion(**fields) for fields in self._native.snapshots().run(None)]
 
     def delete_snapshot(self, name: str, version: int) -> None:
         """Deletes one version of a snapshot."""

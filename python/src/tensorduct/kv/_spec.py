@@ -135,7 +135,9 @@ def native_spec(spec: TableSpec) -> _native.TableSpec:
         keyed = spec.row_shape is not None
         shape = spec.row_shape if keyed else spec.shape
         if not isinstance(shape, Sequence):
-            raise InvalidInput(f"the shape of the table {spec.name!r} must be a tuple, not {shape!r}")
+            raise InvalidInput(
+                f"the shape of the table {spec.name!r} must be a tuple, not {shape!r}"
+            )
         init = _init_fields(spec.init)
         native = _native.TableSpec.of_shape(spec.name, spec.dtype, list(shape), init, keyed)
     decay = (spec.weight_decay, spec.decoupled_weight_decay)

@@ -68,7 +68,7 @@ pub(crate) async fn run(command: Command) -> Result<()> {
         Command::Verify { name, version, snapshot_dir, server_id } => {
             let mut directory = SnapshotDirectory::open(snapshot_dir)?;
             if let Some(id) = server_id {
-                directory = directory.of_server(id);
+                directory = directory.server_id(id);
             }
             let found = directory.verify(&name, version)?;
             let verdict = match found.has_checksums() {
