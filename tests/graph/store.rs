@@ -90,3 +90,37 @@ async fn a_barrier_that_timed_out_fails_for_a_late_worker_too() {
     drop(second);
     assert_eq!(first.barrier().await.unwrap_err().rank(), Some(1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_name_that_is_about_to_be_freed_is_waited_for() {
+    let name = &unique("freed");
+    let old = publish(name, 1).await.unwrap();
+    let free = async {
+        tokio::time::sleep(ms(300)).await;
+        drop(old);
+    };
+    let (new, ()) = tokio::join!(publish(name, 1), free);
+    let _new = new.unwrap();
+    fails(publish(name, 1).await, ErrorKind::AlreadyExists, &[name, "taken"]);
+}
+
+#[test]
+fn a_worker_that_gives_up_before_its_answer_takes_no_rank() {
+    let name = &unique("impatient");
+    let runtime = |is_paused| {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        builder.enable_all().start_paused(is_paused).build().unwrap()
+    };
+    // The server answers only while its runtime is driven.
+    let serving = runtime(false);
+    let server = serving.block_on(publish(name, 2)).unwrap();
+    let unanswered = runtime(true).block_on(Store::attach(name, ms(1000)));
+    fails(unanswered, ErrorKind::TimedOut, &[name]);
+
+    serving.block_on(async {
+        let stores = [attach(name).await, attach(name).await];
+        assert_eq!(stores.each_ref().map(Store::rank), [0, 1]);
+        drop(stores);
+        server.wait().await.unwrap();
+    });
+}

@@ -1,7 +1,7 @@
 //! Calls that wait for the server's memory, or for a slow link.
 
 use futures::future::join_all;
-use tensorduct::sim::Link;
+use tensorduct::{ClusterKey, Credentials, sim::Link};
 use tokio::time::Instant;
 
 use super::*;
@@ -118,4 +118,52 @@ async fn a_client_that_is_slow_to_take_a_large_pull_holds_up_no_push() {
     let (rows, pushed) = tokio::join!(all(&read), pushing);
     assert_eq!(rows.last(), Some(&19_999.0));
     assert!(pushed.elapsed() > ms(500));
+}
+
+#[tokio::test(start_paused = true)]
+async fn pulls_that_wait_for_a_push_leave_a_pipe_for_a_session() {
+    let cluster = Cluster::over(1, Link::new(2.0, ms(20)));
+    let rig = Rig::with(&cluster, 1, |_| ServerConfig::new(2)).await;
+    let endpoint = cluster.endpoint(CLIENT);
+    let kv = Client::connect(&endpoint, 0, rig.addresses()).await.unwrap();
+    let small = kv.create(column("small", 1)).await.unwrap();
+    let wide = kv.create(TableSpec::new("wide", DType::F32, &[1, 8 * ROWS])).await.unwrap();
+    // The first push takes over 6 s, and the second follows it.
+    let ones = Tensor::from_vec(&[1, 8 * ROWS], vec![1.0_f32; 8 * ROWS]).unwrap();
+    wide.push(&[0], &ones).await.unwrap();
+    small.push(&[0], &floats(&[1.0])).await.unwrap();
+
+    // They are more than the pipes that a server allows by default.
+    let pulls = join_all((0..1100).map(|_| all(&small)));
+    let connecting = async {
+        sleep(ms(1000)).await;
+        let began = Instant::now();
+        Client::connect(&endpoint, 1, rig.addresses()).await.unwrap();
+        began.elapsed()
+    };
+    let (pulled, waited) = tokio::join!(pulls, connecting);
+    assert!(waited < ms(2000), "a session on the same connection waited {waited:?}");
+    assert!(pulled.iter().all(|rows| rows == &[1.0]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_pull_is_still_seen_to_move_after_its_connection_is_renewed() {
+    let (old, new) = (ClusterKey::generate().unwrap(), ClusterKey::generate().unwrap());
+    let mut cluster = Cluster::over(1, Link { queue: ms(500), ..Link::new(0.2, ms(20)) });
+    cluster.credentials = Credentials::from_key(old.clone()).trust(new.clone()).unwrap();
+    let rig = Rig::with(&cluster, 1, |_| ServerConfig::new(1)).await;
+    let endpoint = cluster.endpoint(CLIENT);
+    let kv = Client::connect(&endpoint, 0, rig.addresses()).await.unwrap();
+    let table = kv.create(column("t", 5 * ROWS).init(Init::Constant(1.0))).await.unwrap();
+    let renewing = async {
+        sleep(ms(1000)).await;
+        let renewed = Credentials::from_key(new.clone()).trust(old).unwrap();
+        rig.servers[0].0.set_credentials(renewed).unwrap();
+        sleep(ms(20_000)).await;
+        let ping = endpoint.ping(rig.addresses()[0]).await.unwrap();
+        assert_eq!(ping.peer().identity().key_fingerprint(), Some(new.fingerprint()));
+    };
+    let began = Instant::now();
+    let (rows, ()) = tokio::join!(all(&table), renewing);
+    assert!(rows == [1.0; 5 * ROWS] && began.elapsed() > ms(35_000));
 }

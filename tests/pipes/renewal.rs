@@ -92,6 +92,32 @@ async fn a_peer_whose_key_is_withdrawn_gets_no_new_pipe_or_is_disconnected_at_on
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_replaced_connection_stays_until_its_last_receipt_has_arrived() {
+    let (old, new) = (new_key(), new_key());
+    let (cluster, mut pair) = pair(keys(&old, &new), Config::default(), Config::default()).await;
+    let (mut near, mut far) = pair.pipe().await;
+    pair.client.set_credentials(keys(&new, &old)).unwrap();
+    sleep(ms(1000)).await;
+
+    let set_cut = |cut| cluster.network().set_cut(cluster.ip(2), cluster.ip(1), cut);
+    set_cut(true);
+    let message = numbered(1, 100);
+    far.send(message.clone()).await.unwrap();
+    let taking = async {
+        expect(&mut near, &message).await;
+        assert!(near.recv().await.unwrap().is_none());
+        drop(near);
+        // Long enough for the client to notice that the connection has no pipe.
+        sleep(ms(6000)).await;
+        assert_eq!(cluster.network().sockets().len(), 3);
+        set_cut(false);
+    };
+    tokio::join!(far.close(), taking).0.unwrap();
+    sleep(ms(11_000)).await;
+    assert_eq!(cluster.network().sockets().len(), 2);
+}
+
 async fn open(client: &Endpoint, listener: &mut Listener) -> (Pipe, Pipe) {
     let address = Address::from(listener.local_addr()).expect_name("server.test").unwrap();
     (client.connect(address).await.unwrap(), listener.accept().await.unwrap())

@@ -438,3 +438,20 @@ async fn a_replica_that_no_longer_trusts_the_caller_is_not_ready() {
     sleep(ms(100)).await;
     assert_eq!(fleet.states(), [ReplicaState::Unreachable, ReplicaState::Ready]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_call_tries_its_replica_again_however_often_the_list_is_set() {
+    let fleet = Fleet::new(1, &[500]).await;
+    let disturb = async {
+        sleep(ms(100)).await;
+        fleet.caller.disconnect(|_| true);
+        // More often than the shortest pause of a call.
+        for _ in 0..400 {
+            fleet.replicas.set([address(0)]).unwrap();
+            sleep(ms(5)).await;
+        }
+    };
+    let client = fleet.client.with_timeout(ms(1500));
+    assert_eq!(tokio::join!(client.call(Safe(1)), disturb).0.unwrap(), 0);
+    assert_eq!(*fleet.started.lock().unwrap(), [1, 1]);
+}

@@ -4,6 +4,8 @@ mod apply;
 mod column;
 mod config;
 mod first_values;
+#[cfg(test)]
+mod gate_tests;
 mod handlers;
 mod heavy;
 mod history;

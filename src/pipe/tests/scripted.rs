@@ -9,7 +9,7 @@ use crate::{
     ClusterKey, Config, Credentials, Endpoint, Error, ErrorKind, Limits, Listener, Message, Pipe,
     Tensor,
     sim::{Link, Network},
-    transport::{Connection, Event, Read, Stream, Transport},
+    transport::{Connection, Event, Purpose, Read, Stream, Transport},
     wire::{CreditNotice, Decoder, Encoder, Frame, Hello, Marker, StripeHeader},
 };
 
@@ -17,6 +17,7 @@ const STRIPE: usize = 1 << 16;
 
 struct Script {
     conn: Connection,
+    transport: Arc<Transport>,
     network: Network,
     listener: Listener,
     /// A well-behaved client.
@@ -38,9 +39,9 @@ impl Script {
         let listener = endpoint(1).listen("10.0.0.1:1").await.unwrap();
         let runtime = tokio::runtime::Handle::current();
         let transport = Transport::new(&credentials, on(2).settings().unwrap(), runtime);
-        let conn =
-            Connection::dial(&Arc::new(transport.unwrap()), listener.local_addr(), "any").unwrap();
-        let mut script = Self { conn, listener, client: endpoint(3), network };
+        let transport = Arc::new(transport.unwrap());
+        let conn = Connection::dial(&transport, listener.local_addr(), "any").unwrap();
+        let mut script = Self { conn, transport, listener, client: endpoint(3), network };
         script.settle().await;
         if let Some(hello) = hello {
             script.one_way(&[&hello]).await;
@@ -259,6 +260,41 @@ async fn a_lane_with_a_wrong_token_is_refused() {
     let mut script = Script::greet(Some(hello.encode())).await;
     assert_eq!(script.loss().await.kind(), ErrorKind::NotFound);
     script.assert_serving().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lane_carries_no_stripe_until_its_hello_is_acknowledged() {
+    /// How many streams the server opens on `lane` in the next second.
+    async fn opened(lane: &mut Connection) -> usize {
+        let _ = timeout(Duration::from_secs(1), lane.drive_until(|_| None::<()>)).await;
+        std::iter::from_fn(|| lane.accept()).count()
+    }
+
+    let mut hello = Hello::new(Limits::default(), 64 << 20, 0);
+    let mut script = Script::greet(Some(hello.encode())).await;
+    let mut theirs = Vec::new();
+    script.conn.read_to(script.conn.first_one_way(), Hello::MAX_BYTES, &mut theirs);
+    hello.token = Hello::decode(&theirs).unwrap().token;
+    // The first connection allows no stream for a stripe, so these wait for a lane.
+    let (_, mut far) = script.open(&[]).await;
+    for _ in 0..4 {
+        far.send(sevens(15)).await.unwrap();
+    }
+
+    let mut lane =
+        Connection::dial(&script.transport, script.listener.local_addr(), "any").unwrap();
+    lane.drive_until(|conn| conn.event()).await;
+    lane.admit(Purpose::Lane, 0, 64).unwrap();
+    assert_eq!(opened(&mut lane).await, 0);
+    let stream = lane.open_one_way().unwrap();
+    lane.write(stream, &mut VecDeque::from([hello.encode()]));
+    lane.finish(stream);
+    lane.drive_until(|_| Some(())).await;
+
+    script.network.set_cut([10, 0, 0, 2], [10, 0, 0, 1], true);
+    assert_eq!(opened(&mut lane).await, 1, "only the hello has come");
+    script.network.set_cut([10, 0, 0, 2], [10, 0, 0, 1], false);
+    assert!(opened(&mut lane).await > 0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -4,7 +4,7 @@ use std::{future::poll_fn, io::ErrorKind, net::SocketAddr, time::Duration};
 
 use quinn_proto::{EcnCodepoint, Transmit};
 
-use super::Socket;
+use super::{RECEIVES, SLOTS, Socket};
 use crate::transport::datagram::{Datagram, Sent};
 
 fn bind(addr: &str) -> Socket {
@@ -84,4 +84,20 @@ async fn a_socket_that_has_had_a_report_can_still_be_waited_on() {
     send(&socket, closed_port(), 1);
     tokio::task::yield_now().await;
     tokio::time::timeout(Duration::from_secs(10), socket.writable()).await.unwrap();
+}
+
+#[tokio::test]
+async fn empty_datagrams_end_a_batch_as_others_do() {
+    let socket = bind("127.0.0.1:0");
+    let address = socket.local_addr().unwrap();
+    let peer = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    for _ in 0..3 * RECEIVES * SLOTS {
+        peer.send_to(&[], address).unwrap();
+    }
+    peer.send_to(b"last", address).unwrap();
+
+    let mut batch = Vec::new();
+    let more = poll_fn(|cx| socket.poll_recv(cx, &mut batch)).await;
+    assert!(more && batch.is_empty(), "one batch read them all");
+    assert_eq!(&receive(&socket, 1).await[0].bytes[..], b"last");
 }

@@ -47,6 +47,8 @@ pub(in crate::transfer) struct DiskStaging {
     unflushed: Mutex<usize>,
     /// The entries that are old files under a second name, and what those were when they were read.
     kept: Mutex<Vec<(usize, Stamp)>>,
+    /// Tests replace it, since no local file system fails here.
+    close: fn(File) -> nix::Result<()>,
 }
 
 impl DiskStaging {
@@ -94,6 +96,7 @@ impl DiskStaging {
             leftovers,
             unflushed: Mutex::default(),
             kept: Mutex::default(),
+            close: nix::unistd::close,
         };
         staging.make_directories()?;
         Ok((staging, old.map_or_else(Contents::nothing, Contents::Disk)))
@@ -246,7 +249,7 @@ impl Staging for DiskStaging {
             }
         }
         // A network file system may report a failed write only here.
-        nix::unistd::close(file).map_err(|errno| self.discard(entry, errno.into()))
+        (self.close)(file).map_err(|errno| self.discard(entry, errno.into()))
     }
 
     fn keep(&self, entry: usize, earlier: &Contents, old: usize) -> bool {
@@ -366,4 +369,29 @@ fn sync(root: &Path, entries: &[&Entry]) -> io::Result<()> {
         if entry.is_directory() { sync_directory(&path)? } else { File::open(path)?.sync_all()? }
     }
     if root.is_dir() { sync_directory(root) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_that_fails_only_at_the_close_is_an_error_and_leaves_nothing_to_resume_from() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("weights");
+        let content = Content::File { len: 8, head: 0, executable: false };
+        let entries = vec![Entry { name: Vec::new(), content }];
+        let manifest = Arc::new(Manifest::new(Kind::File, entries).unwrap());
+        let attempt = || DiskStaging::new(&path, manifest.clone()).unwrap().0;
+        attempt().write(0, 0, b"good").unwrap();
+
+        let mut staging = attempt();
+        assert!(staging.has_leftovers(0));
+        staging.close = |_| Err(nix::errno::Errno::EIO);
+        let error = staging.write(0, 4, b"lost").unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Io);
+        assert!(error.to_string().contains("weights"), "{error}");
+        drop(staging);
+        assert!(!attempt().has_leftovers(0));
+    }
 }
