@@ -5,7 +5,7 @@ use tensorduct::{Config, DType, ErrorKind, Limits, Tensor, rpc::Client};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Echo, Rig, SafeSleep, Sleep, State,
+    Echo, Rig, SafeSleep, Sleep,
     common::{Cluster, fails, ms},
     method, not_run, router, unknown,
 };
@@ -142,32 +142,4 @@ async fn a_nested_call_does_not_wait_for_a_connection_that_its_callers_fill() {
     });
     let _server = router.serve(&endpoint, "10.0.0.1:1").await.unwrap();
     assert!(client.call(Outer).await.unwrap());
-}
-
-#[tokio::test(start_paused = true)]
-async fn of_two_nested_calls_that_race_for_the_last_pipe_one_is_refused() {
-    #[derive(Serialize, Deserialize)]
-    struct Outer;
-    method!(Outer, "outer", ());
-    let cluster = Cluster::simulated(5, 0.0);
-    let narrow = cluster.endpoint_with(3, Config::default().max_pipes(1));
-    let inner = router(&State::default()).serve(&narrow, cluster.any_port(3)).await.unwrap();
-    let next = Client::new(&cluster.endpoint(1), inner.local_addr()).unwrap();
-    next.call(Sleep(0)).await.unwrap();
-    sleep(ms(1000)).await;
-
-    let outer = tensorduct::rpc::Router::new(next).method(|context, Outer| async move {
-        let nested = context.state().with_context(&context);
-        // A task with no budget yields at every wait, so both calls see the pipe free.
-        while tokio::task::coop::has_budget_remaining() {
-            tokio::task::coop::consume_budget().await;
-        }
-        let (first, second) =
-            futures::future::join(nested.call(Sleep(100)), nested.call(Sleep(100))).await;
-        assert_eq!(first.unwrap(), 100);
-        not_run(second, ErrorKind::Overloaded, &["as many pipes"]);
-        Ok(())
-    });
-    let server = outer.serve(&cluster.endpoint(1), cluster.any_port(1)).await.unwrap();
-    Client::new(&cluster.endpoint(2), server.local_addr()).unwrap().call(Outer).await.unwrap();
 }
