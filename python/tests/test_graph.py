@@ -144,5 +144,7 @@ def test_a_weighted_sampler_and_its_copies_draw_no_edge_of_weight_zero():
             assert len(drawn) > 50 and weights[drawn].all()
     with pytest.raises(td.InvalidInput, match=r"weights\[1\] is -1"):
         Sampler(graph(), [2], weights=-weights)
+    with pytest.raises(td.InvalidInput, match="one for each edge"):
+        Sampler(graph(), [2], weights="weight")
     with pytest.raises(td.InvalidInput, match="range"):
         Sampler(graph(), [2], negatives_from=[1, 2])

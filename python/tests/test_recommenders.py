@@ -55,6 +55,7 @@ def test_a_keyed_table_drops_idle_rows_and_refuses_a_push_when_it_is_full(kv):
         (TableSpec("u", (3,), row_shape=(3,)), "just one of"),
         (TableSpec("u", row_shape=3), "must be a tuple"),
         (TableSpec("u", row_shape=(), expiry_steps=1, expiry_seconds=1), "not both"),
+        (TableSpec("u", row_shape=(), expiry_steps=1e3), "expiry_steps must be a whole"),
         (TableSpec("u", (3,), expiry_seconds=1), "only a keyed table"),
     ]:
         with pytest.raises(td.InvalidInput, match=words):
@@ -153,3 +154,24 @@ def test_an_embedding_optimizer_has_a_group_for_each_table_that_learns(kv):
     assert [group["lr"] for group in EmbeddingOptimizer(model).param_groups] == [0.5, 0.25]
     with pytest.raises(td.InvalidInput, match="no tensorduct Embedding"):
         EmbeddingOptimizer(model[2])
+    with pytest.raises(td.InvalidInput, match="the model itself"):
+        EmbeddingOptimizer(model.parameters())
+
+
+def test_a_backward_pass_has_its_optimizers_rate_whatever_the_table_was_set_to_since(kv):
+    module = Embedding(kv.create(TableSpec("t", (1, 1), rule=Sgd(1))))
+    EmbeddingOptimizer(module).param_groups[0]["lr"] = 0.25
+    for _ in range(2):
+        module([0]).backward()
+        module.table.set_rate(8)
+    rows = module.requires_grad_(False)([0])
+    assert rows.item() == -0.5 and not rows.requires_grad
+
+
+def test_a_refused_push_raises_from_the_first_lookup_after_its_answer(kv):
+    spec = TableSpec("t", row_shape=(1,), rule=Sgd(1), max_rows_per_server=1, placement=0)
+    module = Embedding(kv.create(spec))
+    module([1, 2]).sum().backward()
+    module.table.set_rate(1).wait()
+    with pytest.raises(td.TooLarge, match="is full"):
+        module([1])

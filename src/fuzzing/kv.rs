@@ -110,23 +110,24 @@ fn operate_keyed(input: &mut Unstructured<'_>) -> Result<()> {
     let all = Vec::from_iter((-8..8).map(|id| id << 60));
     // Each row's value, and the step that last used it.
     let mut model = BTreeMap::<i64, (i32, u64)>::new();
-    let mut step = 0;
-    for _ in 0..input.len().min(64) {
+    for step in 1..=input.len().min(64) as u64 {
         let count = input.int_in_range(0..=5)?;
         let ids = (0..count).map(|_| input.choose(&all).copied()).collect::<Result<Vec<_>>>()?;
         let mut next = model.clone();
         for &id in &ids {
             let (value, used) = next.entry(id).or_insert((100, 0));
             *value += 1;
-            *used = step + 1;
+            *used = step;
         }
         let fits = next.len() as u64 <= most;
-        assert_eq!(shard.push(&ids.into(), &vec![1_i32; count].into()).is_ok(), fits);
+        assert_eq!(shard.push(&ids.clone().into(), &vec![1_i32; count].into()).is_ok(), fits);
         if fits {
-            step += 1;
             model = next;
-            model.retain(|_, (_, used)| step - *used < steps);
         }
+        for id in &ids {
+            model.entry(*id).and_modify(|(_, used)| *used = step);
+        }
+        model.retain(|_, (_, used)| step - *used < steps);
         let expected = all.iter().map(|id| model.get(id).map_or(100, |(value, _)| *value));
         let found = shard.peek(Selection::Ids(all.clone().into())).unwrap();
         assert_eq!(found, Tensor::from(Vec::from_iter(expected)));

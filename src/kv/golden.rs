@@ -1,10 +1,13 @@
-//! The first release's bytes for every KV message, which later releases must read and write alike.
+//! The bytes of the KV messages, which later releases must read and write alike.
 
 use std::time::Duration;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Init, Rule, protocol::*, snapshot::Manifest, spec::Definition};
+use super::{
+    Expiry, Init, Rule, TableSpec, WeightDecay, protocol::*, rule::Setting, snapshot::Manifest,
+    spec::Definition,
+};
 use crate::{
     DType, Error, Tensor,
     rpc::{Method, StreamingMethod, body},
@@ -110,4 +113,38 @@ fn messages_are_those_of_the_first_release() {
         Addressed::<Restore>::NAME,
         addressed(Restore { name: "s".into(), manifest: manifest(), rows: vec![0..2, 2..4] }),
     );
+}
+
+#[test]
+fn messages_are_those_of_revision_1() {
+    let table = || TableRef { name: "t".into(), generation: 5 };
+    let ids = || Tensor::from(vec![0_i64]);
+    let keyed = TableSpec::keyed("t", DType::F32, &[2]).rule(Rule::row_adagrad(0.5));
+    let keyed = keyed.weight_decay(WeightDecay::L2(0.5)).max_rows_per_server(9);
+    let settings = keyed.definition.settings();
+    for (case, expiry) in
+        [("-steps", Expiry::Steps(3)), ("-time", Expiry::Time(Duration::from_secs(3)))]
+    {
+        let definition = keyed.clone().expiry(expiry).definition;
+        call(case, Create { definition, rows: 0..2, init: None });
+    }
+    for (case, setting) in [
+        ("rate", Setting::Rate(0.5)),
+        ("rule", Setting::Rule(Rule::sgd(0.5))),
+        ("decay", Setting::WeightDecay(WeightDecay::Decoupled(0.5))),
+    ] {
+        let change = Update::Change(Change { table: table(), setting });
+        check(&format!("step-{case}"), Step::new(7, 6, Some(change)));
+    }
+    call("-peek", Pull { table: table(), rows: Selection::Ids(ids()), encoding: 0, peek: true });
+    call("", Contains { table: table(), ids: ids() });
+    call("", ListIds { table: table(), from: 8 });
+    call("", CountRows { table: table() });
+    call("", ReadSettings { table: table() });
+    call("", Busy {});
+    call("", ListSnapshots {});
+    call("", DeleteSnapshot { name: "s".into(), version: 1 });
+    call("", WriteShards { name: "s".into(), version: 1, tables: vec![(0, table())] });
+    let files = vec![WrittenFile { checksum: 7, settings: Some(settings) }];
+    check("written", Written { files, sources: [1].into() });
 }

@@ -7,16 +7,13 @@ use serde::{Deserialize, Serialize};
 use super::{
     rule::{OptimizerSettings, Setting},
     snapshot::{Manifest, SnapshotVersion},
-    spec::{Definition, Init, is_default},
+    spec::{Definition, Init, MAX_BATCH_BYTES, is_default},
 };
 use crate::{
     Error, ErrorKind, Result, Tensor, TensorSpec,
     barrier::CallNumber,
     rpc::{Method, StreamingMethod},
 };
-
-/// The most bytes of rows in one push or pull, for each server.
-const MAX_BATCH_BYTES: usize = 1 << 30;
 
 /// What a server says that it speaks. The first release says nothing, which is read as 0.
 pub(super) const REVISION: u32 = 1;
@@ -180,7 +177,7 @@ pub(crate) struct Pull {
     pub(crate) rows: Selection,
     /// The wire code of the reply's encoding.
     pub(crate) encoding: u8,
-    /// Leaves a keyed table as it is: no row is made, and none counts as used.
+    /// A keyed table is to make no row.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) peek: bool,
 }
@@ -236,7 +233,7 @@ pub(super) fn check_batch(spec: &TensorSpec, count: usize) -> Result<usize> {
     Ok(bytes)
 }
 
-/// Asks whether calls are waiting their turn for memory.
+/// Asks whether calls are waiting their turn for memory, or may be waiting for a save.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Busy {}
 

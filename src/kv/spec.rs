@@ -10,6 +10,9 @@ use super::{
 };
 use crate::{DType, Error, Result, Tensor, TensorSpec};
 
+/// The most bytes of rows in one push or pull, for each server.
+pub(super) const MAX_BATCH_BYTES: usize = 1 << 30;
+
 /// A table to create. By default it holds zeros, adds what is pushed, and is split evenly.
 ///
 /// ```
@@ -49,14 +52,14 @@ pub(crate) struct Definition {
     pub(crate) expiry: Option<Expiry>,
 }
 
-/// When a keyed table drops a row. A row is *used* when it is pushed to or pulled.
+/// When a keyed table drops a row. A row is *used* when it is pushed to, pulled or peeked at.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Expiry {
     /// Once it has not been used for this long. The time between a save and its restore is left out.
     Time(Duration),
-    /// Once the table has taken this many pushes, from all clients together, since it was used.
+    /// Once the table has been sent this many pushes, from all clients together, since it was used.
     Steps(u64),
 }
 
@@ -271,6 +274,9 @@ impl Definition {
             (None, _) if has_limits => "only a keyed table can have an expiry or a limit of rows",
             (None, _) => return Ok(()),
             _ if self.shape[0] != 0 => "a keyed table has no fixed number of rows",
+            _ if spec.with_rows(1)?.byte_len() > MAX_BATCH_BYTES => {
+                "one row is over 1 GiB; a keyed table takes the shape of a row, without a count of rows"
+            }
             _ if self.shared => "a keyed table cannot be in shared memory",
             _ if self.max_rows_per_server == Some(0) => "its limit of rows must be at least 1",
             (_, Some(Expiry::Steps(0))) => "its expiry must be at least one step",

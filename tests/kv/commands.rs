@@ -96,12 +96,12 @@ async fn bench_reports_both_rates() {
 async fn a_listing_has_a_keyed_tables_rows_and_present_settings() {
     let sandbox = Sandbox::new();
     let (_server, address) = sandbox.serve("kv serve --clients 1").await;
-    let spec = TableSpec::keyed("t", DType::F32, &[2]).rule(Rule::sgd(1.0));
+    let spec = TableSpec::keyed("t", DType::F32, &[2]).rule(Rule::sgd(1.0)).max_rows_per_server(9);
     let table = connect(&sandbox, &address).await.create(spec).await.unwrap();
     table.set_rate(0.25).await.unwrap();
     table.pull(&[-1, 1 << 50]).await.unwrap();
     let list = format!("kv list --connect {address}");
-    sandbox.run(&list).await.succeeds(&["keyed f32[2]", "0.25", "2 rows on 0"]);
+    sandbox.run(&list).await.succeeds(&["keyed f32[2]", "0.25", "2 rows on 0; at most 9"]);
     let listed = &sandbox.run(&format!("{list} --json")).await.json()["tables"][0];
     assert_eq!((&listed["rows"], &listed["rule"]), (&json!(2), &json!({"sgd": {"rate": 0.25}})));
 }

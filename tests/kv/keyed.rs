@@ -175,7 +175,8 @@ async fn rows_expire_by_steps_as_in_a_plain_map_on_any_servers_and_across_restor
         for _ in 0..100 {
             let mut draw = || Vec::from_iter((0..3).map(|_| ids[rng.random_range(0..60)]));
             let (pulled, pushed) = (draw(), draw());
-            table.pull(&pulled).await.unwrap();
+            let expected = pulled.iter().map(|id| model.get(id).map_or(9.0, |row| row.0));
+            assert_eq!(values(&table.pull(&pulled).await.unwrap()), Vec::from_iter(expected));
             apply(&table, &pushed, &[1.0; 3]).await.unwrap();
             for id in pulled {
                 model.entry(id).or_insert((9.0, 0)).1 = step;
@@ -186,8 +187,6 @@ async fn rows_expire_by_steps_as_in_a_plain_map_on_any_servers_and_across_restor
                 *row = (row.0 + 1.0, step);
             }
             model.retain(|_, (_, used)| step - *used < 5);
-            let expected = ids.iter().map(|id| model.get(id).map_or(9.0, |row| row.0));
-            assert_eq!(peek(&table, &ids).await, Vec::from_iter(expected), "step {step}");
             assert_eq!(table.ids().await.unwrap(), Vec::from_iter(model.keys().copied()));
         }
         assert_eq!(table.num_rows().await.unwrap(), model.len() as u64);
@@ -204,8 +203,8 @@ async fn rows_expire_by_time_with_their_state_and_the_time_in_a_snapshot_does_no
     let table = kv.create(spec).await.unwrap();
     apply(&table, &[1, 2, 3], &[1.0; 3]).await.unwrap();
     sleep(ms(6000)).await;
-    table.pull(&[1]).await.unwrap();
-    table.peek(&[2]).await.unwrap();
+    table.peek(&[1]).await.unwrap();
+    table.contains(&[2]).await.unwrap();
     kv.save("s").await.unwrap();
     sleep(ms(6000)).await;
     assert_eq!(peek(&table, &[1, 2, 3]).await, [-1.0, 0.0, 0.0]);
@@ -227,7 +226,11 @@ async fn a_full_table_refuses_a_push_whole_and_still_serves_the_rest() {
     apply(&table, &[1, 2], &[1.0; 2]).await.unwrap();
     let error = apply(&table, &[1, 3, 4], &[1.0; 3]).await.unwrap_err();
     assert_eq!(outcomes(&error), [(0, "not applied")]);
-    fails::<()>(Err(error.into()), ErrorKind::TooLarge, &["\"t\" is full", "4 rows", "expiry"]);
+    fails::<()>(
+        Err(error.into()),
+        ErrorKind::TooLarge,
+        &["\"t\" is full", "4 rows", "more servers"],
+    );
     assert_eq!(values(&table.pull(&[1, 3, 4]).await.unwrap()), [6.0, 5.0, 5.0]);
     assert_eq!(table.ids().await.unwrap(), [1, 2]);
     apply(&table, &[4, 1, 4], &[1.0; 3]).await.unwrap();
@@ -235,15 +238,28 @@ async fn a_full_table_refuses_a_push_whole_and_still_serves_the_rest() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn refused_pushes_are_steps_too_so_a_full_table_gets_room_again() {
+    let rig = Rig::new(1, 1).await;
+    let spec = keyed("t").max_rows_per_server(2).expiry(Expiry::Steps(3));
+    let table = rig.client(0).await.create(spec).await.unwrap();
+    apply(&table, &[1, 2], &[1.0; 2]).await.unwrap();
+    for _ in 0..3 {
+        apply(&table, &[1, 3], &[1.0; 2]).await.unwrap_err();
+    }
+    apply(&table, &[1, 3], &[1.0; 2]).await.unwrap();
+    assert_eq!(peek(&table, &[1, 2, 3]).await, [2.0, 0.0, 1.0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_table_grows_to_the_memory_limit_and_gives_it_back_when_it_is_deleted() {
-    let config = |_| ServerConfig::new(1).memory_limit(100_000);
+    let config = |_| ServerConfig::new(1).memory_limit(90_000);
     let rig = Rig::with(&Cluster::simulated(1, 0.0), 1, config).await;
     let kv = rig.client(0).await;
     for _ in 0..2 {
         let table = kv.create(keyed("t")).await.unwrap();
         apply(&table, &hashed_ids(1, 2000), &[1.0; 2000]).await.unwrap();
         let refused = apply(&table, &hashed_ids(2, 500), &[1.0; 500]).await.map_err(Error::from);
-        fails(refused, ErrorKind::TooLarge, &["is full", "memory limit of 100000"]);
+        fails(refused, ErrorKind::TooLarge, &["is full", "memory limit of 90000"]);
         assert_eq!(table.num_rows().await.unwrap(), 2000);
         kv.delete("t").await.unwrap();
     }
@@ -288,14 +304,43 @@ async fn any_damaged_byte_of_a_file_fails_the_restore_and_changes_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_client_that_may_only_read_gets_the_first_values_and_makes_no_row() {
-    let config = |_| ServerConfig::new(1).authorize(|_, access, _| access == Access::Read);
+async fn a_client_that_may_only_read_makes_no_row_and_keeps_those_that_it_pulls() {
+    let may_write = Arc::new(AtomicBool::new(true));
+    let config = |_| {
+        let may_write = may_write.clone();
+        ServerConfig::new(1)
+            .authorize(move |_, access, _| access == Access::Read || may_write.load(SeqCst))
+    };
     let rig = Rig::with(&Cluster::simulated(1, 0.0), 1, config).await;
-    rig.servers[0].1.create(keyed("t").init(Init::Constant(2.0))).await.unwrap();
-    let kv = Client::connect_unranked(&rig.cluster.endpoint(CLIENT), rig.addresses()).await;
-    let table = kv.unwrap().table("t").await.unwrap();
-    assert_eq!(values(&table.pull(&[8]).await.unwrap()), [2.0]);
-    assert_eq!(table.num_rows().await.unwrap(), 0);
+    let spec = keyed("t").init(Init::Constant(2.0)).expiry(Expiry::Time(ms(10_000)));
+    let table = rig.client(0).await.create(spec).await.unwrap();
+    apply(&table, &[7, 9], &[1.0; 2]).await.unwrap();
+    may_write.store(false, SeqCst);
+    for _ in 0..3 {
+        sleep(ms(6000)).await;
+        assert_eq!(values(&table.pull(&[7, 8]).await.unwrap()), [3.0, 2.0]);
+    }
+    assert_eq!(table.ids().await.unwrap(), [7]);
+}
+
+/// `golden-2` was saved by two servers. The keyed table then had the ids 0 to 7, of which the odd ones
+/// had been idle for a step.
+#[tokio::test(start_paused = true)]
+async fn a_stored_snapshot_of_format_2_restores_with_its_state_and_settings() {
+    let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kv");
+    let config = |_| ServerConfig::new(1).snapshot_directory(directory);
+    let rig = Rig::with(&Cluster::simulated(1, 0.0), 3, config).await;
+    let kv = rig.client(0).await;
+    let [dense, keyed]: [Table; 2] = kv.restore("golden-2").await.unwrap().try_into().unwrap();
+    // SGD at a rate that was changed to 0.5, with an L2 decay of 1.
+    apply(&dense, &[0], &[2.0]).await.unwrap();
+    assert_eq!(all(&dense).await, [3.0, 8.0]);
+
+    // Row-wise Adagrad at a rate of 5, with a sum of 9 for each row. Rows expire after two steps.
+    assert_eq!(keyed.ids().await.unwrap(), Vec::from_iter(0..8));
+    apply(&keyed, &[1], &[4.0]).await.unwrap();
+    assert_eq!(keyed.ids().await.unwrap(), [0, 1, 2, 4, 6]);
+    assert_eq!(peek(&keyed, &[0, 1, 3]).await, [-4.0, -8.0, 1.0]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -304,6 +349,7 @@ async fn what_a_table_cannot_be_is_named() {
     let kv = rig.client(0).await;
     for (spec, words) in [
         (keyed("t").shared(true), "shared memory"),
+        (TableSpec::keyed("t", DType::F32, &[10_000_000, 128]), "shape of a row"),
         (keyed("t").init(Init::Tensor(floats(&[1.0]))), "push its rows"),
         (keyed("t").init(Init::Constant(f64::NAN)), "finite"),
         (keyed("t").placement(Placement::Split(vec![1, 2])), "keyed"),

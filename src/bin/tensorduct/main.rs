@@ -22,12 +22,13 @@ use tensorduct::{Address, Config, Error, ErrorKind, Result};
 use tokio::runtime::Builder;
 
 /// The library's advice names its API, where a user of this command needs the flag.
-const FLAGS: [(&str, &str); 5] = [
+const FLAGS: [(&str, &str); 6] = [
     ("Address::expect_name", "--server-name"),
     ("EdgeListOptions::columns", "--columns"),
     ("EdgeListOptions::row_per_end", "--row-per-end"),
     ("EdgeListOptions::skip_lines", "--skip-lines"),
     ("StartSnapshot::server_id", "--server-id"),
+    ("StartSnapshot::servers", "--servers"),
 ];
 
 /// Moves tensors between processes and datacenters over encrypted QUIC.

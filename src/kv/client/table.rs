@@ -143,6 +143,16 @@ impl Table {
         self.layout.definition.is_keyed()
     }
 
+    /// When it drops a row, if it is keyed and does so.
+    pub fn expiry(&self) -> Option<Expiry> {
+        self.layout.definition.expiry
+    }
+
+    /// The most rows that one server holds of it, if it is keyed and has such a limit.
+    pub fn max_rows_per_server(&self) -> Option<u64> {
+        self.layout.definition.max_rows_per_server
+    }
+
     /// Whether its rows are in shared memory.
     pub fn is_shared(&self) -> bool {
         self.layout.definition.shared
@@ -212,12 +222,12 @@ impl Table {
         self.read(ids, false).await
     }
 
-    /// As [`pull`](Self::pull), but a keyed table makes no row and counts none as used. An id that has
-    /// no row gets the values that its row would start with. It is for evaluating and serving.
+    /// As [`pull`](Self::pull), but a keyed table makes no row. An id that has none gets the values
+    /// that its row would start with. It is for evaluating and serving.
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future changes nothing.
+    /// Dropping the future changes no value.
     pub async fn peek(&self, ids: &[i64]) -> Result<Tensor> {
         self.read(ids, true).await
     }

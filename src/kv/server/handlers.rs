@@ -64,8 +64,8 @@ pub(super) fn router(state: Arc<State>) -> Router<State> {
         })
         .method(|context, call: Addressed<Busy>| async move {
             admit(&context, call, Access::Read, None).await?;
-            let State { request_memory, row_memory, .. } = &**context.state();
-            Ok(request_memory.has_waiters() || row_memory.has_waiters())
+            let State { request_memory, row_memory, tables, .. } = &**context.state();
+            Ok(request_memory.has_waiters() || row_memory.has_waiters() || tables.is_saving())
         })
         .method(|context, call: Addressed<Save>| {
             on_snapshots(context, call, |all, Save { name, stage }| all.do_stage(&name, stage))
@@ -168,9 +168,9 @@ async fn pull(context: Context<State>, call: Addressed<Pull>) -> Result<Tensor> 
     // Those who may only read get the same values, and use up no memory.
     let may_write = || tables.config.permit(context.peer().identity(), Access::Write, Some(&name));
     let entry = tables.get(&table)?;
-    let uses = entry.info.definition.is_keyed() && !peek && may_write().is_ok();
+    let makes = entry.info.definition.is_keyed() && !peek && may_write().is_ok();
     let count = rows.len() as u64;
-    let gathered = gather(locate(&entry, rows, uses).await?, encoding).await?;
+    let gathered = gather(locate(&entry, rows, makes).await?, encoding).await?;
     KV_ROWS.with(&[("operation", "pull")]).add(count);
     Ok(gathered)
 }

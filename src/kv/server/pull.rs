@@ -18,29 +18,28 @@ const NARROWEST_ROW: usize = 64;
 /// A shard that cannot change, and the rows that are wanted of it.
 type Found = (OwnedRwLockReadGuard<Shard>, Located);
 
-/// Finds `rows`. If `uses` is set, a keyed table makes those that are absent, and counts all as used.
-pub(super) async fn locate(entry: &Entry, rows: Selection, uses: bool) -> Result<Found> {
-    let definition = &entry.info.definition;
-    let changes = uses && definition.is_keyed();
+/// Finds `rows`, and counts them as used. If `makes` is set, a keyed table makes those that are absent.
+pub(super) async fn locate(entry: &Entry, rows: Selection, makes: bool) -> Result<Found> {
     let count = rows.len();
-    // Without an expiry, a pull of rows that exist changes nothing, and so runs beside others.
-    if !changes || definition.expiry.is_none() {
-        let shard = entry.shard.clone().read_owned().await;
-        let wanted = rows.clone();
-        let search = if definition.is_keyed() {
-            cost(count, 0)
-        } else {
-            count.saturating_mul(size_of::<i64>())
-        };
-        let (shard, located) =
-            heavy(search, move || shard.locate(wanted).map(|located| (shard, located))).await?;
-        if !(changes && located.has_absent_rows()) {
-            return Ok((shard, located));
-        }
+    let search = match entry.info.definition.is_keyed() {
+        true => cost(count, 0),
+        false => count.saturating_mul(size_of::<i64>()),
+    };
+    let shard = entry.shard.clone().read_owned().await;
+    let wanted = rows.clone();
+    let (shard, located) = heavy(search, move || {
+        let located = shard.locate(wanted)?;
+        shard.note_use(&located);
+        Ok((shard, located))
+    })
+    .await?;
+    if !(makes && located.has_absent_rows()) {
+        return Ok((shard, located));
     }
+    drop(shard);
     let mut shard = entry.lock_to_change().await;
-    heavy(cost(count, entry.spec.row_bytes().saturating_mul(count)), move || {
-        let located = shard.locate_and_use(rows)?;
+    heavy(cost(count, located.spec.byte_len()).saturating_add(shard.search_cost()), move || {
+        let located = shard.locate_or_make(rows)?;
         Ok((shard.downgrade(), located))
     })
     .await

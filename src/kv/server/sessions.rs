@@ -121,7 +121,10 @@ async fn apply(
     let (cost, target) = match update.map(|update| find(&update).map(|entry| (entry, update))) {
         Some(Ok((entry, update))) => {
             let shard = entry.lock_to_change().await;
-            (entry.cost_of(&update), Ok(Some((entry, shard, update))))
+            (
+                entry.cost_of(&update).saturating_add(shard.search_cost()),
+                Ok(Some((entry, shard, update))),
+            )
         }
         Some(Err(error)) => (0, Err(error)),
         None => (0, Ok(None)),

@@ -143,7 +143,7 @@ impl Shard {
         Some((self.keys.as_mut()?, &mut self.columns))
     }
 
-    /// The rows of `selection`. It makes none.
+    /// The rows of `selection`. It changes nothing.
     #[cfg(feature = "fuzzing")]
     pub(crate) fn peek(&self, selection: Selection) -> Result<Tensor> {
         self.gather(&self.locate(selection)?)
@@ -158,8 +158,20 @@ impl Shard {
         Ok(located)
     }
 
-    /// The same, and a keyed table makes those that are absent and counts them all as used.
-    pub(super) fn locate_and_use(&mut self, selection: Selection) -> Result<Located> {
+    /// Counts the rows that were found as used.
+    pub(super) fn note_use(&self, located: &Located) {
+        if let Some(keys) = &self.keys {
+            keys.note_use(&located.slots);
+        }
+    }
+
+    /// What making rows may cost beyond the rows themselves, as a number of bytes.
+    pub(super) fn search_cost(&self) -> usize {
+        self.keys.as_ref().map_or(0, Keys::search_cost)
+    }
+
+    /// As [`locate`](Self::locate), but a keyed table makes those that are absent, and uses them all.
+    pub(super) fn locate_or_make(&mut self, selection: Selection) -> Result<Located> {
         let mut located = self.check_pull(selection)?;
         if let (Some(keys), Selection::Ids(ids)) = (&mut self.keys, &located.selection) {
             located.slots = keys.use_for_pull(ids.as_slice()?, &mut self.columns);

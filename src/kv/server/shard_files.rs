@@ -38,8 +38,9 @@ pub(super) fn write_shard(entry: &Entry, path: &Path, format: Format) -> Result<
     let writer = match shard.keys() {
         Ok(keys) => {
             let now = keys.now();
-            let writer = create(keys.live(0..keys.len(), now).count())?;
-            write_keyed(&shard, keys, now, writer)?
+            // Listed once, since a pull may meanwhile keep a row from expiring.
+            let live = Vec::from_iter(keys.live(0..keys.len(), now).map(|slot| slot as u32));
+            write_keyed(&shard, keys, &live, now, create(live.len())?)?
         }
         Err(_) => write_dense(&shard, create(shard.rows.len())?)?,
     };
@@ -69,21 +70,22 @@ fn write_dense(shard: &Shard, mut writer: ShardWriter) -> Result<ShardWriter> {
     Ok(writer)
 }
 
-/// Writes the rows that have not expired at `now`.
+/// Writes the rows in `slots`, with how long they have been idle at `now`.
 fn write_keyed(
     shard: &Shard,
     keys: &Keys,
+    slots: &[u32],
     now: i64,
     mut writer: ShardWriter,
 ) -> Result<ShardWriter> {
     let mut block = Vec::new();
     for name in writer.columns() {
         let column = shard.column(name);
-        for slot in keys.live(0..keys.len(), now) {
+        for slot in slots.iter().map(|&slot| slot as usize) {
             match column {
                 Some(Column::Paged(pages)) => block.extend_from_slice(pages.row(slot)),
                 _ if name == IDS => block.extend_from_slice(bytes_of(&keys.id(slot))),
-                _ => block.extend_from_slice(bytes_of(&keys.idle(slot, now))),
+                _ => block.extend_from_slice(bytes_of(&keys.idle(slot, now).max(0))),
             }
             if block.len() >= BLOCK_BYTES {
                 writer.append(&block)?;
@@ -191,4 +193,37 @@ fn take_keyed(
         position += piece.len();
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        DType,
+        kv::{
+            Init, Rule, ServerConfig, TableSpec, WeightDecay, rule::Setting, server::tables::Tables,
+        },
+    };
+
+    #[test]
+    fn the_first_format_refuses_what_it_would_lose() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("shard");
+        let tables = Tables::new(ServerConfig::new(1));
+        let build =
+            |spec: TableSpec| tables.build(spec.definition, 0..2, Init::Zeros, |_| Ok(())).unwrap();
+        let dense = || TableSpec::new("t", DType::F32, &[2]).rule(Rule::sgd(1.0));
+        let changed = build(dense());
+        write_shard(&changed, &path, Format::FIRST).unwrap();
+        changed.shard.blocking_write().change(Setting::Rate(0.5)).unwrap();
+        for entry in [
+            changed,
+            build(dense().weight_decay(WeightDecay::L2(0.1))),
+            build(dense().rule(Rule::row_adagrad(1.0))),
+            build(TableSpec::keyed("t", DType::F32, &[])),
+        ] {
+            let error = write_shard(&entry, &path, Format::FIRST).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Refused);
+        }
+    }
 }

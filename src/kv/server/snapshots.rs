@@ -253,7 +253,9 @@ impl Snapshots {
             Error::invalid(format!("it is split over {servers} servers; say which this is with StartSnapshot::server_id"))
         })?;
         if id as usize >= servers || servers > 1 << 16 {
-            return Err(Error::invalid(format!("there is no server {id} among {servers}")));
+            return Err(Error::invalid(format!(
+                "there is no server {id} among {servers}; if the store has more now, say how many with StartSnapshot::servers"
+            )));
         }
         let rows = manifest.place(servers)?.swap_remove(id as usize);
         self.install(self.load(&start.name, manifest, rows)?);

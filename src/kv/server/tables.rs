@@ -37,8 +37,8 @@ const OPTIMIZER_COST: usize = 8;
 /// What a table costs beyond its rows, so that empty ones are bounded too.
 const OVERHEAD: u64 = 1024;
 
-/// The same, with the empty parts of an index.
-const KEYED_OVERHEAD: u64 = 20 << 10;
+/// The same, with an empty index and a first page of times.
+const KEYED_OVERHEAD: u64 = 10 << 10;
 
 pub(super) struct Tables {
     pub(super) config: ServerConfig,
@@ -260,6 +260,11 @@ impl Tables {
         }
     }
 
+    /// Whether a save holds up the pushes to a table, and the calls behind those.
+    pub(super) fn is_saving(&self) -> bool {
+        lock(&self.entries).values().any(|entry| entry.gate.try_read().is_err())
+    }
+
     pub(super) fn has(&self, name: &str) -> bool {
         lock(&self.entries).contains_key(name)
     }
@@ -308,4 +313,21 @@ impl Tables {
 fn size_of_shard(definition: &Definition, rows: &Range<usize>) -> Result<usize> {
     let columns = definition.columns(rows)?;
     Ok(columns.iter().map(|(_, spec)| spec.byte_len()).fold(0, usize::saturating_add))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+
+    #[tokio::test]
+    async fn a_server_is_busy_while_a_save_shuts_a_table() {
+        let tables = Arc::new(Tables::new(ServerConfig::new(1)));
+        let definition = Definition::new("t".into(), DType::F32, &[1]);
+        let create = Create { definition, rows: 0..1, init: Some(Init::Zeros) };
+        let (entry, _) = tables.create(create).await.unwrap();
+        assert!(!tables.is_saving());
+        let _shut = entry.gate.write().await;
+        assert!(tables.is_saving());
+    }
 }

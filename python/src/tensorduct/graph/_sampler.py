@@ -40,6 +40,8 @@ class Sampler:
         nodes = range(graph.num_nodes) if negatives_from is None else negatives_from
         if not isinstance(nodes, range) or nodes.step != 1:
             raise InvalidInput(f"negatives_from must be a range with a step of 1, not {nodes!r}")
+        if isinstance(fanouts, int) or isinstance(weights, str):
+            raise InvalidInput("fanouts takes a number for each hop, and weights one for each edge")
         if negatives < 0 or any(fanout < -1 for fanout in fanouts):
             raise InvalidInput("negatives must be 0 or more, and each fan-out -1 or more")
         self._graph = graph

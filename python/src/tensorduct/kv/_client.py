@@ -23,6 +23,10 @@ class Ack:
     def __init__(self, future: "_native.Future[Any]") -> None:
         self._future = future
 
+    def done(self) -> bool:
+        """Whether the servers have answered. `wait` then returns or raises at once."""
+        return self._future.wait(0)
+
     def wait(self, timeout: float | None = None) -> None:
         """Waits until the push is applied. An error's `shards` says what each server did."""
         self._future.result(timeout)
@@ -94,7 +98,7 @@ class Table:
     def peek(
         self, ids: Ids, *, encoding: Encoding | None = None, into: TensorLike | None = None
     ) -> Tensor:
-        """As `pull`, but a keyed table makes no row, and counts none as used.
+        """As `pull`, but a keyed table makes no row.
 
         An id that has no row gets the values that its row would start with.
         """

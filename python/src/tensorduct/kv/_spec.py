@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, astuple, dataclass
+from numbers import Integral
 from typing import Literal, get_args
 
 from .. import _native
@@ -86,7 +87,9 @@ class OptimizerSettings:
 class TableSpec:
     """A table to create. Give it one of `shape`, `values` and `row_shape`.
 
-    The first dimension of `shape` counts the rows.
+    The first dimension of `shape` counts the rows. With `row_shape` the table is keyed, and may have
+    `expiry_seconds` or `expiry_steps`, and `max_rows_per_server`. `init` gives the first values, and
+    `rule` says what a push does. docs/kv.md describes every field.
     """
 
     name: str
@@ -107,7 +110,7 @@ class TableSpec:
     decoupled_weight_decay: bool = False
     """Whether the weight decay is as AdamW's, and so is not added to the gradient."""
     expiry_seconds: float | None = None
-    """A keyed table drops a row that has not been pushed to or pulled for this long."""
+    """A keyed table drops a row that has not been pushed to or read for this long."""
     expiry_steps: int | None = None
     """The same, for this many pushes to the table from all clients together."""
     max_rows_per_server: int | None = None
@@ -129,6 +132,10 @@ def native_spec(spec: TableSpec) -> _native.TableSpec:
         )
     if spec.expiry_seconds is not None and spec.expiry_steps is not None:
         raise InvalidInput(f"the table {spec.name!r} can expire by seconds or by steps, not both")
+    for name in ["expiry_steps", "max_rows_per_server"]:
+        count = getattr(spec, name)
+        if count is not None and not (isinstance(count, Integral) and 0 <= int(count) < 2**64):
+            raise InvalidInput(f"{name} must be a whole number above 0, not {count!r}")
     if spec.values is not None:
         native = _native.TableSpec.of_values(spec.name, spec.values)
     else:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn, overload
+from typing import Any, NoReturn, Self, overload
 
 import torch
 
@@ -24,7 +24,8 @@ class Embedding(torch.nn.Module):
     It has no parameters: the table's rule is its optimizer, and a snapshot is its checkpoint. A
     push that fails raises from a later forward pass, or from the client's `flush` or `barrier`.
 
-    After `eval()`, or with no gradients, looking up an id makes no row in a keyed table.
+    After `eval()`, or with no gradients, a lookup makes no row in a keyed table. A backward pass
+    always does.
     `EmbeddingOptimizer` lets a scheduler set the table's learning rate.
     """
 
@@ -41,11 +42,8 @@ class Embedding(torch.nn.Module):
         Gradients travel in `push_encoding`, and rows in `pull_encoding`. Both default to exact.
         """
         super().__init__()
-        if not freeze and table.rule in ("add", "assign"):
-            raise InvalidInput(
-                f"the rule of the table {table.name!r} is {table.rule!r}, which does not take "
-                "gradients; give it an optimizer such as Adam, or pass freeze=True"
-            )
+        if not freeze:
+            _check_takes_gradients(table)
         self.table = table
         self.freeze = freeze
         self.num_embeddings, self.embedding_dim = table.shape[0], math.prod(table.shape[1:])
@@ -54,14 +52,13 @@ class Embedding(torch.nn.Module):
         self._pushes: collections.deque[Ack] = collections.deque()
         # Gives the settings that an EmbeddingOptimizer wants, if there is one.
         self._param_group: Callable[[], dict[str, Any]] | None = None
-        self._sent_settings: object = None
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """A row for each of `ids`, which may have any shape, on the device of `ids`."""
         ids = torch.as_tensor(ids)
         if ids.dtype == torch.uint64:
             ids = ids.view(torch.int64)
-        while len(self._pushes) > _UNCHECKED_PUSHES:
+        while self._pushes and (len(self._pushes) > _UNCHECKED_PUSHES or self._pushes[0].done()):
             self._pushes.popleft().wait()
         distinct, places = ids.unique(return_inverse=True)
         distinct = distinct.cpu()
@@ -81,7 +78,7 @@ class Embedding(torch.nn.Module):
         self._pushes.append(self.table.push(ids, gradient, encoding=self._push_encoding))
 
     def _send_settings(self) -> None:
-        """Gives the table the optimizer's settings, if they have changed."""
+        """Gives the table the optimizer's settings. It may have others by now, from anyone."""
         if self._param_group is None:
             return
         group = self._param_group()
@@ -90,12 +87,17 @@ class Embedding(torch.nn.Module):
             numbers["epsilon"] = float(group["eps"])
         if "betas" in group:
             numbers["beta1"], numbers["beta2"] = map(float, group["betas"])
-        decay = float(group["weight_decay"])
-        if (numbers, decay) != self._sent_settings:
-            rule: Any = self.table.rule
-            self._pushes.append(self.table.set_rule(dataclasses.replace(rule, **numbers)))
-            self._pushes.append(self.table.set_weight_decay(decay))
-            self._sent_settings = (numbers, decay)
+        decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
+        rule: Any = self.table.rule
+        self._pushes.append(self.table.set_rule(dataclasses.replace(rule, **numbers)))
+        self._pushes.append(self.table.set_weight_decay(decay, decoupled=decoupled))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets `freeze` to the opposite. A parent module's `requires_grad_` does not reach it."""
+        if requires_grad:
+            _check_takes_gradients(self.table)
+        self.freeze = not requires_grad
+        return self
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -109,15 +111,17 @@ class Embedding(torch.nn.Module):
 
 
 class EmbeddingOptimizer(torch.optim.Optimizer):
-    """Stands for the optimizers of tables, so that any of PyTorch's schedulers can drive them.
+    """Lets any of PyTorch's schedulers set the learning rates of a model's tables.
 
     It has a group for each `Embedding` in `model` that learns, with the settings that its table was
-    created with: `lr`, `weight_decay`, and `eps` and `betas` if its rule has them. Each backward
-    pass uses the group's settings of that moment.
+    created with: `lr`, `weight_decay`, `decoupled_weight_decay`, and `eps` and `betas` if its rule
+    has them. Each backward pass uses the group's settings of that moment.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
         """`model` may be an `Embedding` itself."""
+        if not isinstance(model, torch.nn.Module):
+            raise InvalidInput("pass the model itself, since an Embedding has no parameters")
         found = (module for module in model.modules() if isinstance(module, Embedding))
         embeddings = [embedding for embedding in found if not embedding.freeze]
         if not embeddings:
@@ -142,11 +146,20 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         return self.param_groups[place]
 
 
+def _check_takes_gradients(table: Table) -> None:
+    if table.rule in ("add", "assign"):
+        raise InvalidInput(
+            f"the rule of the table {table.name!r} is {table.rule!r}, which does not take "
+            "gradients; give it an optimizer such as Adam, or pass freeze=True"
+        )
+
+
 def _first_settings(table: Table) -> dict[str, Any]:
     rule = table.rule
     if isinstance(rule, str | Function):
         raise InvalidInput(f"the rule of the table {table.name!r} has no learning rate")
-    settings: dict[str, Any] = {"lr": rule.rate, "weight_decay": table._native.weight_decay[0]}
+    settings: dict[str, Any] = {"lr": rule.rate}
+    settings["weight_decay"], settings["decoupled_weight_decay"] = table._native.weight_decay
     if not isinstance(rule, Sgd):
         settings["eps"] = rule.epsilon
     if isinstance(rule, Adam):

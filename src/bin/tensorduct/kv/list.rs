@@ -48,6 +48,8 @@ fn as_json(Listed { table, rows, settings, non_finite }: &Listed) -> Value {
         "shape": table.shape(),
         "keyed": table.is_keyed(),
         "rows": rows,
+        "expiry": table.expiry(),
+        "max_rows_per_server": table.max_rows_per_server(),
         "rule": settings.rule,
         "weight_decay": settings.weight_decay,
         "shared": table.is_shared(),
@@ -66,6 +68,12 @@ fn as_line(Listed { table, rows, settings, non_finite }: &Listed) -> String {
         let shards = table.shards().map(|(server, rows)| format!("{rows:?} on {server}"));
         format!("{name:?} {dtype}{shape:?} {rule:?}, rows {}", Vec::from_iter(shards).join(", "))
     };
+    if let Some(most) = table.max_rows_per_server() {
+        line += &format!("; at most {most} on each");
+    }
+    if let Some(expiry) = table.expiry() {
+        line += &format!("; expiry {expiry:?}");
+    }
     if settings.weight_decay != WeightDecay::None {
         line += &format!("; weight decay {:?}", settings.weight_decay);
     }

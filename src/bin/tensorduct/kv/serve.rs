@@ -43,7 +43,7 @@ struct SnapshotArgs {
     /// Where to keep snapshots [default: refuse them]
     #[arg(long, value_name = "DIR")]
     snapshot_dir: Option<PathBuf>,
-    /// How many versions of a snapshot to keep, of those that the tables came from [default: 3]
+    /// How many versions of a snapshot to keep. Those of another training run are always kept [default: 3]
     #[arg(long, value_name = "N", requires = "snapshot_dir", value_parser = clap::value_parser!(u32).range(1..))]
     keep_snapshots: Option<u32>,
     /// Start with the tables of this snapshot, or fail

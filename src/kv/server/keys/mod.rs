@@ -4,12 +4,14 @@
 //! A row that has expired counts as absent at once, and keeps its slot until another needs it.
 
 mod index;
+mod part;
 mod usage;
 
 use std::ops::Range;
 
 use bytemuck::{bytes_of, pod_read_unaligned};
-use index::{BYTES_FOR_AN_ID, Index};
+pub(super) use index::ABSENT;
+use index::{BYTES_FOR_AN_ID, IDS_AHEAD, Index};
 use rustc_hash::FxHashSet;
 use usage::Usage;
 
@@ -23,9 +25,6 @@ use crate::{
     budget::Share,
     kv::{Init, spec::Definition},
 };
-
-/// In place of the slot of an id that has no row.
-pub(super) const ABSENT: usize = usize::MAX;
 
 /// So many slots are looked at for each new row before the table grows. It then stops growing by
 /// the time that one slot in this many has expired.
@@ -43,6 +42,8 @@ pub(super) struct Keys {
     usage: Option<Usage>,
     /// The slot at which the search for expired rows goes on.
     cursor: usize,
+    /// Once the table has been full, no row expires before this time.
+    next_expiry: Option<i64>,
     /// What a row takes in all, and how many rows `memory` covers.
     row_bytes: u64,
     paid_for: usize,
@@ -59,12 +60,13 @@ impl Keys {
             name: definition.name.clone(),
             dtype: definition.dtype,
             init,
-            index: Index::new(),
+            index: Index::new()?,
             ids: Pages::new(TensorSpec::new(DType::I64, &[0])?),
             len: 0,
             max_rows: definition.max_rows_per_server,
-            usage: definition.expiry.map(Usage::new).transpose()?,
+            usage: definition.expiry.map(Usage::new),
             cursor: 0,
+            next_expiry: None,
             row_bytes: sizes.fold(BYTES_FOR_AN_ID as u64, u64::saturating_add),
             paid_for: 0,
             memory,
@@ -110,12 +112,10 @@ impl Keys {
     }
 
     fn find_at(&self, ids: &[i64], now: i64) -> Vec<usize> {
-        // Two short loops, so that the processor overlaps the cache misses of each.
-        let mut slots: Vec<_> =
-            ids.iter().map(|&id| self.index.get(id).unwrap_or(ABSENT)).collect();
-        if let Some(usage) = &self.usage {
+        let mut slots = self.index.find(ids);
+        if self.usage.is_some() {
             for slot in &mut slots {
-                if *slot != ABSENT && usage.has_expired(*slot, now) {
+                if *slot != ABSENT && self.has_expired(*slot, now) {
                     *slot = ABSENT;
                 }
             }
@@ -125,14 +125,14 @@ impl Keys {
 
     #[inline]
     fn has_expired(&self, slot: usize, now: i64) -> bool {
-        self.usage.as_ref().is_some_and(|usage| usage.has_expired(slot, now))
+        self.usage.as_ref().is_some_and(|usage| usage.expires_at(slot) <= now)
     }
 }
 
 /// Using.
 impl Keys {
     /// The slot of each of `ids`, after making the rows that are absent. If they do not all fit,
-    /// nothing changes.
+    /// none is made.
     pub(super) fn use_for_push(
         &mut self,
         ids: &[i64],
@@ -140,14 +140,14 @@ impl Keys {
     ) -> Result<Vec<usize>> {
         let now = self.now();
         let mut slots = self.find_at(ids, now);
-        self.make_absent(ids, &mut slots, columns, now).map_err(|error| {
-            let remedy = "raise the limit, give the table an expiry, or use more servers";
-            error.context(format!("table {:?} is full", self.name)).note(remedy)
-        })?;
+        let made = self.make_absent(ids, &mut slots, columns, now);
+        // A push that is refused counts too, or a full table would never see a row expire.
         if let Some(usage) = &mut self.usage {
             usage.count_step();
         }
         self.note_use(&slots);
+        let remedy = "for more room, save it and restore it on more servers";
+        made.map_err(|error| error.context(format!("table {:?} is full", self.name)).note(remedy))?;
         Ok(slots)
     }
 
@@ -163,8 +163,14 @@ impl Keys {
         slots
     }
 
-    fn note_use(&mut self, slots: &[usize]) {
-        if let Some(usage) = &mut self.usage {
+    /// How many bytes making a row may have to read, in the search for one that has expired.
+    pub(super) fn search_cost(&self) -> usize {
+        if self.next_expiry.is_some() { self.len * size_of::<i64>() } else { 0 }
+    }
+
+    /// The rows in `slots`, of which some may be absent, are used now.
+    pub(super) fn note_use(&self, slots: &[usize]) {
+        if let Some(usage) = &self.usage {
             let now = usage.now();
             for &slot in slots.iter().filter(|&&slot| slot != ABSENT) {
                 usage.note_use(slot, now);
@@ -181,29 +187,38 @@ impl Keys {
         now: i64,
     ) -> Result<()> {
         let mut absent = FxHashSet::default();
+        let wanted =
+            ids.iter().zip(&*slots).filter(|&(&id, &slot)| slot == ABSENT && absent.insert(id));
+        let wanted = Vec::from_iter(wanted.map(|(&id, _)| id));
+        if wanted.is_empty() {
+            return Ok(());
+        }
         // An id whose row has expired gets its own slot again.
         let mut returning = Vec::new();
         let mut new = Vec::new();
-        for (&id, _) in ids.iter().zip(&*slots).filter(|&(_, &slot)| slot == ABSENT) {
-            if absent.insert(id) {
-                match self.index.get(id) {
-                    Some(slot) => returning.push(slot),
-                    None => new.push(id),
-                }
+        for (&id, slot) in wanted.iter().zip(self.index.find(&wanted)) {
+            match slot {
+                ABSENT => new.push(id),
+                slot => returning.push(slot),
             }
-        }
-        if absent.is_empty() {
-            return Ok(());
         }
         let mut reused = self.expired(new.len(), new.len() * SLOTS_SEARCHED, &absent, now);
         if self.grow_within_limit(new.len() - reused.len(), columns).is_err() {
+            // The table is full, so the calls that follow may search all of it too.
+            if self.usage.is_some() {
+                self.next_expiry.get_or_insert(i64::MIN);
+            }
             reused = self.expired(new.len(), self.len, &absent, now);
+            if reused.len() < new.len() {
+                self.find_next_expiry(now);
+            }
             self.grow_within_limit(new.len() - reused.len(), columns)?;
         }
         self.index.reserve(&new)?;
 
         // Nothing fails from here on.
-        for (place, id) in new.into_iter().enumerate() {
+        for (place, &id) in new.iter().enumerate() {
+            self.index.fetch(new.get(place + IDS_AHEAD));
             let slot = match reused.get(place) {
                 Some(&slot) => {
                     self.index.remove(self.id(slot));
@@ -220,9 +235,7 @@ impl Keys {
         for slot in returning {
             self.start_row(slot, columns);
         }
-        for (&id, slot) in ids.iter().zip(slots).filter(|(_, slot)| **slot == ABSENT) {
-            *slot = self.index.get(id).expect("its row has been made");
-        }
+        slots.copy_from_slice(&self.index.find(ids));
         Ok(())
     }
 
@@ -236,18 +249,29 @@ impl Keys {
         now: i64,
     ) -> Vec<usize> {
         let mut found = Vec::new();
-        let Some(usage) = &self.usage else { return found };
+        if self.usage.is_none() || self.next_expiry.is_some_and(|next| now < next) {
+            return found;
+        }
         for _ in 0..searched.min(self.len) {
             if found.len() == wanted {
                 break;
             }
             let slot = if self.cursor < self.len { self.cursor } else { 0 };
-            if usage.has_expired(slot, now) && !spared.contains(&self.id(slot)) {
+            if self.has_expired(slot, now) && !spared.contains(&self.id(slot)) {
                 found.push(slot);
             }
             self.cursor = slot + 1;
         }
         found
+    }
+
+    /// Spares a full table from searching all of its slots in vain at every call.
+    fn find_next_expiry(&mut self, now: i64) {
+        if let Some(usage) = &self.usage
+            && self.next_expiry.is_none_or(|next| next <= now)
+        {
+            self.next_expiry = (0..self.len).map(|slot| usage.expires_at(slot)).min();
+        }
     }
 
     fn grow_within_limit(&mut self, more: usize, columns: &mut Columns) -> Result<()> {
@@ -282,7 +306,7 @@ impl Keys {
         }
         self.ids.reserve(rows)?;
         if let Some(usage) = &mut self.usage {
-            usage.reserve(rows)?;
+            usage.reserve(rows);
         }
         columns.iter_mut().try_for_each(|(_, column)| pages(column).reserve(rows))
     }
@@ -310,7 +334,8 @@ impl Keys {
     pub(super) fn append(&mut self, ids: &[i64], columns: &mut Columns) -> Result<()> {
         let grown = self.grow(ids.len(), columns).and_then(|()| self.index.reserve(ids));
         grown.map_err(|error| error.context(format!("table {:?}", self.name)))?;
-        for &id in ids {
+        for (place, &id) in ids.iter().enumerate() {
+            self.index.fetch(ids.get(place + IDS_AHEAD));
             self.len += 1;
             if !self.assign(id, self.len - 1) {
                 return Err(Error::invalid(format!("it is damaged: it has the id {id} twice")));
