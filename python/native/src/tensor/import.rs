@@ -8,17 +8,13 @@ use pyo3::{
     prelude::*,
     types::PyDict,
 };
-use tensorduct::{DType, Result, Tensor, TensorMut, cuda::Device};
+use tensorduct::{Result, Tensor, TensorMut, cuda::Device};
 
 use super::{
     borrowed::{Borrowed, Writable, is_host},
-    dtype::dtype_name,
     on_gpu::{self, CUDA},
 };
-use crate::{
-    error::{OrRaise, invalid},
-    mailbox::free_discarded,
-};
+use crate::error::{OrRaise, invalid};
 
 /// An object's tensor, wherever it lies.
 enum Imported {
