@@ -57,7 +57,7 @@ def sampler_of(links: torch.Tensor, nodes: int, fanouts: list[int], seed: int) -
 
 
 class Model(nn.Module):
-    """Two layers that average a node with its neighbours. A pair's score is a dot product."""
+    """Two layers that average a node with its neighbours. A pair scores by its rows' angle."""
 
     def __init__(self, features: torch.Tensor) -> None:
         super().__init__()
@@ -74,7 +74,9 @@ class Model(nn.Module):
             # A hop's sources begin with its destinations.
             sums = rows[:count].index_add(0, destinations, rows[sources])
             rows = sums / (1 + destinations.bincount(minlength=count))[:, None]
-        return (rows[batch.pairs[0]] * rows[batch.pairs[1]]).sum(dim=1)
+        cosines = nn.functional.cosine_similarity(rows[batch.pairs[0]], rows[batch.pairs[1]])
+        # As logits, so that unrelated nodes are unlikely to be linked and alike ones likely.
+        return 5 * cosines - 2
 
 
 def auc(model: Model, batch: Batch) -> float:
