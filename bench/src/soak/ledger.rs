@@ -74,7 +74,7 @@ impl Ledger {
         let mut rows = Vec::new();
         for (name, samples) in &self.gauges {
             let quarter = samples.len() / 4;
-            let (calm_start, calm_end) = (&samples[3..8], &samples[samples.len() - 5..]);
+            let (calm_start, calm_end) = (&samples[3..8], &samples[samples.len() - 7..]);
             // Memory may grow until buffers reach their size. The others must come back to their start.
             let gauges = [
                 (
@@ -88,9 +88,14 @@ impl Ledger {
                 ("descriptors", calm_start, calm_end, 1.0, 1.0),
             ];
             for (gauge, (what, early, late, factor, slack)) in gauges.into_iter().enumerate() {
+                // A transfer has tasks and descriptors of its own while it lasts. A leak raises the least.
                 let level = |samples: &[[u64; 3]]| {
-                    report::median(samples.iter().map(|sample| sample[gauge] as f64).collect())
-                        .unwrap_or(0.0)
+                    let values = samples.iter().map(|sample| sample[gauge] as f64);
+                    let level = match what {
+                        "resident KiB" => report::median(values.collect()),
+                        _ => values.reduce(f64::min),
+                    };
+                    level.unwrap_or(0.0)
                 };
                 let (early, late) = (level(early), level(late));
                 if late > early * factor + slack {
@@ -99,7 +104,7 @@ impl Ledger {
                 rows.push([format!("{name}, {what}"), early.to_string(), late.to_string()]);
             }
         }
-        println!("{}", report::table(["Median", "Early", "Late"], &rows));
+        println!("{}", report::table(["Level", "Early", "Late"], &rows));
         let stuck =
             self.progress.iter().filter(|(_, last)| last.is_none_or(|last| last.elapsed() > calm));
         self.faults.extend(stuck.map(|((name, what), _)| {
