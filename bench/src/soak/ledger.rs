@@ -55,6 +55,15 @@ impl Ledger {
         }
     }
 
+    /// Whether the group has met, which is the last part of the start. If so, the gauges begin now.
+    pub fn end_start(&mut self) -> bool {
+        let has_met = self.waits.get("all-reduce").is_some_and(|[ok, _]| *ok > 0);
+        if has_met {
+            self.gauges.clear();
+        }
+        has_met
+    }
+
     pub fn take_adds(&mut self, server: u32, life: u32) -> Vec<(usize, bool)> {
         let adds = self.adds.remove(&(server, life)).unwrap_or_default();
         self.audited += adds.iter().filter(|(_, applied)| *applied).count();

@@ -122,6 +122,12 @@ pub async fn run(options: &Options) -> Result<()> {
         }
     }
 
+    let start = async {
+        while !ledger.lock().expect("no reader panics").end_start() {
+            sleep(CALM / 100).await;
+        }
+    };
+    timeout(CALM * 6, start).await.context("the group did not meet")?;
     sleep(CALM).await;
     let (mut faults, end) =
         (BTreeMap::<_, u32>::new(), Instant::now() + Duration::from_secs(options.seconds));
