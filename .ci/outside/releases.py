@@ -96,6 +96,19 @@ def copy_snapshot(server: Path, client: Path, servers: int, source: str, copy: s
     assert contents(copy) == contents(source), f"{copy} differs from {source}"
 
 
+def check_keyed_store(release: Path, today: Path) -> None:
+    """A client that knows no keyed tables fails to list or save them, and harms no snapshot."""
+    shutil.copytree(CHECKOUT / "tests/kv/golden-2", "snapshots/keyed")
+    with serving(today, "kv serve --clients 1 --snapshot-dir snapshots") as address:
+        run(today, f"kv restore keyed --connect {address}")
+        for action in ["list", "save keyed"]:
+            line = f"kv {action} --connect {address}"
+            print(f"{release.name} {line}", flush=True)
+            ended = subprocess.run([release, *line.split()], timeout=PATIENCE)
+            assert ended.returncode == 1, f"it ended with {ended.returncode}"
+    run(today, "kv snapshots verify keyed --snapshot-dir snapshots")
+
+
 def contents(name: str) -> dict[str, object]:
     """Each table of a snapshot: what defines it, and each of its arrays over all shards."""
     folder = Path("snapshots", name)
@@ -133,6 +146,7 @@ def check_release(commit: str, today: Path) -> None:
     copy_snapshot(today, today, 1, "released", "restored")
     copy_snapshot(release, today, 2, "released", "by-a-new-client")
     copy_snapshot(today, release, 3, "released", "by-an-old-client")
+    check_keyed_store(release, today)
 
 
 def main() -> None:

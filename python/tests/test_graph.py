@@ -70,6 +70,17 @@ def test_a_data_loaders_spawned_workers_each_draw_differently():
     assert not np.array_equal(first.blocks[0].edge_ids, second.blocks[0].edge_ids)
 
 
+def test_a_data_loader_samples_from_a_list_of_pairs():
+    sampler = Sampler(graph(), [2], negatives=1)
+    loader = torch.utils.data.DataLoader(
+        list(zip(SOURCES[:6], DESTINATIONS[:6])),
+        batch_size=3,
+        collate_fn=lambda pairs: sampler.sample_edges(*zip(*pairs)),
+    )
+    ends = [np.asarray(subgraph.seeds)[subgraph.positive_pairs] for subgraph in loader]
+    assert np.array_equal(np.hstack(ends), [SOURCES[:6], DESTINATIONS[:6]])
+
+
 def send_subgraphs(_, rank, address):
     sampler = Sampler(graph(), [4, 4], seed=rank)
     with Sender.connect(td.Endpoint(), address, rank=rank) as sender:

@@ -46,6 +46,7 @@ impl Buffer {
         }
     }
 
+    #[inline]
     pub(super) fn bytes(&self) -> &[u8] {
         match self {
             Self::U8(words) => words,
@@ -59,6 +60,7 @@ impl Buffer {
         }
     }
 
+    #[inline]
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
         match self {
             Self::U8(words) => words,

@@ -92,10 +92,12 @@ impl Reusable {
         }
     }
 
+    #[inline]
     pub(super) fn bytes(&self) -> &[u8] {
         self.0.bytes()
     }
 
+    #[inline]
     pub(super) fn bytes_mut(&mut self) -> &mut [u8] {
         match &mut self.0 {
             Block::Heap(words) => cast_slice_mut(words),
@@ -109,6 +111,7 @@ impl Reusable {
 }
 
 impl Block {
+    #[inline]
     fn bytes(&self) -> &[u8] {
         match self {
             Self::Heap(words) => cast_slice(words),

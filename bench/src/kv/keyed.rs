@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result};
+use serde_json::Value;
 
 use crate::command;
 use crate::report::{self, at_least, at_most};
@@ -16,7 +17,7 @@ const ROW_BYTES: f64 = 512.0;
 #[derive(clap::Args)]
 pub struct Options {
     /// How many times each kind of table runs
-    #[arg(long, value_name = "N", default_value = "5")]
+    #[arg(long, value_name = "N", default_value = "9")]
     repeats: NonZeroUsize,
 }
 
@@ -31,9 +32,11 @@ pub fn run(options: &Options) -> Result<()> {
         for op in ["pull", "push"] {
             let (case, key) = (format!("{op} {batch}"), format!("{op}_rows_per_s"));
             let rate = |kind: usize| median(pairs.iter().map(|pair| pair[kind][&key].as_f64()));
-            let (dense, keyed) = (rate(0)?, rate(1)?);
-            figures.push([case.clone(), millions(keyed), millions(dense)]);
-            bars.push(at_least(&case, "keyed ÷ dense", keyed / dense, 0.7));
+            figures.push([case.clone(), millions(rate(1)?), millions(rate(0)?)]);
+            // The machine's speed drifts, so each run is held against its own neighbour.
+            let ratio =
+                |[dense, keyed]: &[Value; 2]| Some(keyed[&key].as_f64()? / dense[&key].as_f64()?);
+            bars.push(at_least(&case, "keyed ÷ dense", median(pairs.iter().map(ratio))?, 0.7));
         }
     }
     for batch in [1000, 100_000] {

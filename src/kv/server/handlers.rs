@@ -209,11 +209,7 @@ async fn list_ids(
 
 async fn count_rows(context: Context<State>, call: Addressed<CountRows>) -> Result<u64> {
     let (shard, _) = read(&context, call, |request| &request.table).await?;
-    heavy(shard.keys()?.len() * size_of::<i64>(), move || {
-        let keys = shard.keys()?;
-        Ok(keys.live(0..keys.len(), keys.now()).count() as u64)
-    })
-    .await
+    heavy(shard.keys()?.len() * size_of::<i64>(), move || Ok(shard.keys()?.num_rows() as u64)).await
 }
 
 async fn barrier(context: Context<State>, call: Addressed<Barrier>) -> Result<()> {

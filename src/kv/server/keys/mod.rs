@@ -42,8 +42,10 @@ pub(super) struct Keys {
     usage: Option<Usage>,
     /// The slot at which the search for expired rows goes on.
     cursor: usize,
-    /// Once the table has been full, no row expires before this time.
-    next_expiry: Option<i64>,
+    /// No row expires before this time.
+    next_expiry: i64,
+    /// If so, any call that makes a row may search all of the slots.
+    has_been_full: bool,
     /// What a row takes in all, and how many rows `memory` covers.
     row_bytes: u64,
     paid_for: usize,
@@ -66,7 +68,8 @@ impl Keys {
             max_rows: definition.max_rows_per_server,
             usage: definition.expiry.map(Usage::new),
             cursor: 0,
-            next_expiry: None,
+            next_expiry: i64::MIN,
+            has_been_full: false,
             row_bytes: sizes.fold(BYTES_FOR_AN_ID as u64, u64::saturating_add),
             paid_for: 0,
             memory,
@@ -75,7 +78,9 @@ impl Keys {
 
     /// The slot of each of `ids`, or [`ABSENT`].
     pub(super) fn find(&self, ids: &[i64]) -> Vec<usize> {
-        self.find_at(ids, self.now())
+        let mut slots = self.index.find(ids);
+        self.hide_expired(&mut slots, self.now());
+        slots
     }
 
     /// Writes what the row `id` would start with.
@@ -86,6 +91,11 @@ impl Keys {
     /// How many slots there are.
     pub(super) fn len(&self) -> usize {
         self.len
+    }
+
+    /// How many rows have not expired.
+    pub(super) fn num_rows(&self) -> usize {
+        if self.usage.is_some() { self.live(0..self.len, self.now()).count() } else { self.len }
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -111,16 +121,14 @@ impl Keys {
         self.usage.as_ref().map_or(0, |usage| usage.idle(slot, now))
     }
 
-    fn find_at(&self, ids: &[i64], now: i64) -> Vec<usize> {
-        let mut slots = self.index.find(ids);
+    fn hide_expired(&self, slots: &mut [usize], now: i64) {
         if self.usage.is_some() {
-            for slot in &mut slots {
+            for slot in slots {
                 if *slot != ABSENT && self.has_expired(*slot, now) {
                     *slot = ABSENT;
                 }
             }
         }
-        slots
     }
 
     #[inline]
@@ -138,9 +146,8 @@ impl Keys {
         ids: &[i64],
         columns: &mut Columns,
     ) -> Result<Vec<usize>> {
-        let now = self.now();
-        let mut slots = self.find_at(ids, now);
-        let made = self.make_absent(ids, &mut slots, columns, now);
+        let mut slots = self.index.find(ids);
+        let made = self.make_absent(ids, &mut slots, columns);
         // A push that is refused counts too, or a full table would never see a row expire.
         if let Some(usage) = &mut self.usage {
             usage.count_step();
@@ -154,9 +161,8 @@ impl Keys {
     /// The same, but if the absent rows do not all fit they stay [`ABSENT`]. A reader then gets the
     /// same values as if they had been made.
     pub(super) fn use_for_pull(&mut self, ids: &[i64], columns: &mut Columns) -> Vec<usize> {
-        let now = self.now();
-        let mut slots = self.find_at(ids, now);
-        if let Err(error) = self.make_absent(ids, &mut slots, columns, now) {
+        let mut slots = self.index.find(ids);
+        if let Err(error) = self.make_absent(ids, &mut slots, columns) {
             tracing::debug!(table = self.name, %error, "a pull made no rows");
         }
         self.note_use(&slots);
@@ -165,7 +171,7 @@ impl Keys {
 
     /// How many bytes making a row may have to read, in the search for one that has expired.
     pub(super) fn search_cost(&self) -> usize {
-        if self.next_expiry.is_some() { self.len * size_of::<i64>() } else { 0 }
+        if self.has_been_full && self.usage.is_some() { self.len * size_of::<i64>() } else { 0 }
     }
 
     /// The rows in `slots`, of which some may be absent, are used now.
@@ -178,43 +184,29 @@ impl Keys {
         }
     }
 
-    /// Makes a row for each of `ids` whose slot is absent, or for none of them.
+    /// Makes a row for each of `ids` that has none, or for none of them. `slots` are those of the
+    /// index, and become those of the rows that there are now.
     fn make_absent(
         &mut self,
         ids: &[i64],
         slots: &mut [usize],
         columns: &mut Columns,
-        now: i64,
     ) -> Result<()> {
-        let mut absent = FxHashSet::default();
-        let wanted =
-            ids.iter().zip(&*slots).filter(|&(&id, &slot)| slot == ABSENT && absent.insert(id));
-        let wanted = Vec::from_iter(wanted.map(|(&id, _)| id));
-        if wanted.is_empty() {
+        let now = self.now();
+        let (mut absent, mut new, mut returning) = (FxHashSet::default(), Vec::new(), Vec::new());
+        for (&id, &slot) in ids.iter().zip(&*slots) {
+            if slot == ABSENT {
+                new.extend(absent.insert(id).then_some(id));
+            } else if self.has_expired(slot, now) && absent.insert(id) {
+                // An id whose row has expired gets its own slot again.
+                returning.push(slot);
+            }
+        }
+        if absent.is_empty() {
             return Ok(());
         }
-        // An id whose row has expired gets its own slot again.
-        let mut returning = Vec::new();
-        let mut new = Vec::new();
-        for (&id, slot) in wanted.iter().zip(self.index.find(&wanted)) {
-            match slot {
-                ABSENT => new.push(id),
-                slot => returning.push(slot),
-            }
-        }
-        let mut reused = self.expired(new.len(), new.len() * SLOTS_SEARCHED, &absent, now);
-        if self.grow_within_limit(new.len() - reused.len(), columns).is_err() {
-            // The table is full, so the calls that follow may search all of it too.
-            if self.usage.is_some() {
-                self.next_expiry.get_or_insert(i64::MIN);
-            }
-            reused = self.expired(new.len(), self.len, &absent, now);
-            if reused.len() < new.len() {
-                self.find_next_expiry(now);
-            }
-            self.grow_within_limit(new.len() - reused.len(), columns)?;
-        }
-        self.index.reserve(&new)?;
+        let room = self.make_room(&new, &absent, columns, now);
+        let reused = room.inspect_err(|_| self.hide_expired(slots, now))?;
 
         // Nothing fails from here on.
         for (place, &id) in new.iter().enumerate() {
@@ -239,6 +231,28 @@ impl Keys {
         Ok(())
     }
 
+    /// Makes room for the ids `new`. Returns the slots of expired rows that the first of them are
+    /// to take, none of which belongs to an id in `spared`.
+    fn make_room(
+        &mut self,
+        new: &[i64],
+        spared: &FxHashSet<i64>,
+        columns: &mut Columns,
+        now: i64,
+    ) -> Result<Vec<usize>> {
+        let mut reused = self.expired(new.len(), new.len() * SLOTS_SEARCHED, spared, now);
+        if self.grow_within_limit(new.len() - reused.len(), columns).is_err() {
+            self.has_been_full = true;
+            reused = self.expired(new.len(), self.len, spared, now);
+            if reused.len() < new.len() {
+                self.find_next_expiry(now);
+            }
+            self.grow_within_limit(new.len() - reused.len(), columns)?;
+        }
+        self.index.reserve(new)?;
+        Ok(reused)
+    }
+
     /// Up to `wanted` slots whose rows have expired and whose ids are not in `spared`, from among
     /// the next `searched`.
     fn expired(
@@ -249,7 +263,7 @@ impl Keys {
         now: i64,
     ) -> Vec<usize> {
         let mut found = Vec::new();
-        if self.usage.is_none() || self.next_expiry.is_some_and(|next| now < next) {
+        if self.usage.is_none() || now < self.next_expiry {
             return found;
         }
         for _ in 0..searched.min(self.len) {
@@ -268,9 +282,10 @@ impl Keys {
     /// Spares a full table from searching all of its slots in vain at every call.
     fn find_next_expiry(&mut self, now: i64) {
         if let Some(usage) = &self.usage
-            && self.next_expiry.is_none_or(|next| next <= now)
+            && self.next_expiry <= now
         {
-            self.next_expiry = (0..self.len).map(|slot| usage.expires_at(slot)).min();
+            let times = (0..self.len).map(|slot| usage.expires_at(slot));
+            self.next_expiry = times.min().unwrap_or(i64::MIN);
         }
     }
 
@@ -317,7 +332,8 @@ impl Keys {
         self.index.insert(id, slot)
     }
 
-    /// Gives the row in `slot` its first values, and an optimizer's first state.
+    /// Gives the row in `slot` its first values, and an optimizer's first state. Even zeros are
+    /// written, so that the host counts their memory when the table next asks to grow.
     fn start_row(&self, slot: usize, columns: &mut Columns) {
         let ((_, values), state) = columns.split_first_mut().expect("a shard has values");
         self.first_values(self.id(slot), pages(values).row_mut(slot));
