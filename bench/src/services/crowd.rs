@@ -13,14 +13,12 @@ use super::replica::{ANY_PORT, Replica, Work};
 use crate::helper;
 use crate::report::{Verdict, at_most};
 
-/// How many clients start in each second.
-const ARRIVALS: u32 = 500;
-
 /// Each makes this many calls, with a pause between them that is longer than the liveness timeout.
 const CALLS: usize = 3;
 const PAUSE: Duration = Duration::from_secs(25);
 
-pub async fn run(clients: usize) -> Result<Vec<Verdict>> {
+/// `arrivals` clients start in each second.
+pub async fn run(clients: usize, arrivals: u32) -> Result<Vec<Verdict>> {
     let open_files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files })?;
     let files = Files::with_key()?;
@@ -29,7 +27,7 @@ pub async fn run(clients: usize) -> Result<Vec<Verdict>> {
     let client = |number: usize| {
         let (credentials, address) = (credentials.clone(), server.address.clone());
         tokio::spawn(async move {
-            tokio::time::sleep(Duration::from_secs(number as u64) / ARRIVALS).await;
+            tokio::time::sleep(Duration::from_secs(number as u64) / arrivals).await;
             let client =
                 Client::for_replicas(&Replicas::new(&Endpoint::new(credentials)?, [address])?);
             let mut times = Vec::new();

@@ -23,6 +23,9 @@ pub struct Options {
     /// How many clients the crowd has
     #[arg(long, value_name = "N", default_value_t = 10_000)]
     clients: usize,
+    /// How many of them start in each second
+    #[arg(long, value_name = "N", default_value_t = 500, value_parser = clap::value_parser!(u32).range(1..))]
+    arrivals: u32,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -38,7 +41,7 @@ enum Case {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(options: &Options) -> Result<()> {
-    let Options { cases, repeats, clients } = options;
+    let Options { cases, repeats, clients, arrivals } = options;
     let mut verdicts = Vec::new();
     for case in if cases.is_empty() { Case::value_variants() } else { cases } {
         verdicts.extend(match case {
@@ -48,7 +51,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Case::Slow => faults::slow().await?,
             Case::Counters => counters::run().await?,
             Case::Cost => cost::run(*repeats).await?,
-            Case::Crowd => crowd::run(*clients).await?,
+            Case::Crowd => crowd::run(*clients, *arrivals).await?,
         });
     }
     println!("\n{}", report::bars(&verdicts));
