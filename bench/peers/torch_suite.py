@@ -2,7 +2,8 @@
 
     python torch_suite.py gloo|tensorduct [TEST ...]
 
-Needs PyTorch 2.16 and expecttest. With 4 ranks and no GPU, gloo passes 93 and skips the rest. Tests that
+Needs PyTorch 2.16, expecttest, and for tensorduct a key in TENSORDUCT_KEY_FILE.
+With 4 ranks and no GPU, gloo passes 93 and skips the rest. Tests that
 PyTorch opens only to the name "gloo" are opened to the backend, and no real gloo group is made.
 """
 
