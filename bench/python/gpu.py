@@ -1,15 +1,20 @@
 """Times echoes and all-reduces of CUDA tensors between two processes on one GPU.
 
-The echoes use the network. The peers are the echo of host memory, copies by hand around that, and gloo.
+The echoes use the network. Their peers are the echo of host memory, and copies by hand around that.
+The peers of the all-reduce are gloo, and NCCL over sockets.
 """
 
+import contextlib
+import functools
 import multiprocessing
 import os
+import re
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import tensorduct as td
 import tensorduct.torch
@@ -18,10 +23,13 @@ import torch.distributed as dist
 from common import report, throwaway_key
 
 DEVICE = "cuda"
-ECHO_BYTES = [40_000_000, 1_000_000_000]
-ALL_REDUCE_BYTES = 40_000_000
-ROUNDS = 8
+HUGE_BYTES = 10_000_000_000
+# The number of rounds for each size.
+ECHOES = {40_000_000: 40, 1_000_000_000: 7}
 WAYS = ["host", "direct", "pageable", "pinned"]
+ALL_REDUCE_BYTES = 40_000_000
+ALL_REDUCE_ROUNDS = 20
+BACKENDS = ["tensorduct", "gloo", "nccl"]
 
 
 class Carrier:
@@ -46,55 +54,94 @@ class Carrier:
             self.tensor.copy_(self.carried)
 
 
-def median_seconds(prepare: Callable[[], object], work: Callable[[], object]) -> float:
-    """Of the rounds after the first."""
-    seconds = []
-    for _ in range(ROUNDS):
-        prepare()
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds[1:])
+def seconds_of(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - began
 
 
-def echo_seconds(pipe: td.Pipe, way: str, size: int) -> float:
-    out, back = Carrier(pipe, way, size), Carrier(pipe, way, size)
+def medians(rounds: int, timers: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """Runs the timers in turn. The first round does not count."""
+    table = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
+    return {name: statistics.median(row[name] for row in table[1:]) for name in timers}
 
-    def prepare() -> None:
-        assert torch.equal(out.tensor, back.tensor)
-        out.tensor.uniform_()
 
+def echo_seconds(out: Carrier, back: Carrier) -> float:
     def echo() -> None:
         out.send()
         back.recv()
 
-    seconds = median_seconds(prepare, echo)
-    prepare()
+    out.tensor.copy_(torch.rand(len(out.tensor), device=DEVICE))
+    seconds = seconds_of(echo)
+    assert torch.equal(out.tensor, back.tensor)
     return seconds
 
 
-def all_reduce_seconds(backend: str, rank: int, folder: str) -> float:
-    dist.init_process_group(backend, f"file://{folder}/{backend}", rank=rank, world_size=2)
-    tensor = torch.ones(ALL_REDUCE_BYTES // 4, device=DEVICE)
-    seconds = median_seconds(dist.barrier, lambda: dist.all_reduce(tensor))
-    assert (tensor == 2**ROUNDS).all()
+def report_echoes(pipe: td.Pipe, size: int, rounds: int) -> None:
+    timers: dict[str, Callable[[], float]] = {
+        way: functools.partial(echo_seconds, Carrier(pipe, way, size), Carrier(pipe, way, size))
+        for way in WAYS
+    }
+    seconds = medians(rounds, timers)
+    name = f"{size // 1_000_000} MB echo"
+    print(name, "in MB/s:", {way: round(2 * size / seconds[way] / 1e6) for way in WAYS})
+    for way, bar in [("host", 0.9), ("pageable", 1), ("pinned", 1)]:
+        report(f"{name}, GPU to GPU ÷ {way}", seconds[way] / seconds["direct"], least=bar)
+
+
+def memory_mib(field: str) -> float:
+    (kib,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kib) / 1024
+
+
+def growth_mib(work: Callable[[], object]) -> float:
+    """How far `work` raises this process's memory on the host, which includes what is pinned."""
+    torch.cuda.synchronize()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory_mib("VmRSS")
+    work()
+    return memory_mib("VmHWM") - before
+
+
+def all_reduce_seconds(rank: int, folder: str, address: str) -> dict[str, float]:
+    """By the backend. The figure for "network" is that of our own group, with no shared memory."""
+    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    tensor = torch.empty(ALL_REDUCE_BYTES // 4, device=DEVICE)
+
+    def timer(all_reduce: Callable[[torch.Tensor], object]) -> float:
+        tensor.fill_(rank + 1)
+        dist.barrier()
+        seconds = seconds_of(lambda: all_reduce(tensor))
+        assert (tensor == 3).all()
+        return seconds
+
+    listen = address if rank == 1 else "127.0.0.1:0"
+    with td.Group.join(td.Endpoint(shared_memory=False), listen, [address], 2, rank=rank) as group:
+        ways: dict[str, Callable[[torch.Tensor], object]] = {"network": group.all_reduce}
+        for backend in BACKENDS:
+            ways[backend] = functools.partial(dist.all_reduce, group=dist.new_group(backend=backend))
+        timers = {name: functools.partial(timer, way) for name, way in ways.items()}
+        seconds = medians(ALL_REDUCE_ROUNDS, {**timers})
     dist.destroy_process_group()
     return seconds
 
 
 def serve(parent: Connection, folder: str) -> None:
-    listener = td.Endpoint(shared_memory=False).listen("127.0.0.1:0")
-    parent.send(listener.address)
-    with listener.accept() as pipe:
-        for size, way in ((size, way) for size in ECHO_BYTES for way in WAYS):
-            carrier = Carrier(pipe, way, size)
-            for _ in range(ROUNDS):
-                carrier.recv()
-                carrier.send()
-    for backend in ("gloo", "tensorduct"):
-        all_reduce_seconds(backend, 1, folder)
+    with td.Endpoint(shared_memory=False) as endpoint:
+        listener = endpoint.listen("127.0.0.1:0")
+        address = listener.address
+        parent.send(address)
+        with contextlib.closing(listener), listener.accept() as pipe:
+            parent.send(growth_mib(Carrier(pipe, "direct", HUGE_BYTES).recv))
+            for size, rounds in ECHOES.items():
+                for carrier in [Carrier(pipe, way, size) for way in WAYS] * rounds:
+                    carrier.recv()
+                    carrier.send()
+    all_reduce_seconds(1, folder, address)
 
 
 def main() -> None:
@@ -104,15 +151,16 @@ def main() -> None:
     with throwaway_key(), tempfile.TemporaryDirectory() as folder:
         server = processes.Process(target=serve, args=(theirs, folder), daemon=True)
         server.start()
-        with td.Endpoint() as endpoint, endpoint.connect(ours.recv()) as pipe:
-            for size in ECHO_BYTES:
-                seconds = {way: echo_seconds(pipe, way, size) for way in WAYS}
-                for way, bar in [("host", 0.9), ("pageable", 1), ("pinned", 1)]:
-                    name = f"{size // 1_000_000} MB echo, GPU to GPU ÷ {way}"
-                    report(name, seconds[way] / seconds["direct"], least=bar)
-        gloo = all_reduce_seconds("gloo", 0, folder)
-        own = all_reduce_seconds("tensorduct", 0, folder)
-        print(f"all-reduce, through shared memory: {own * 1e3:.1f} ms; gloo {gloo * 1e3:.1f} ms")
+        theirs.close()
+        address = ours.recv()
+        with td.Endpoint() as endpoint, endpoint.connect(address) as pipe:
+            sender = growth_mib(Carrier(pipe, "direct", HUGE_BYTES).send)
+            report("MiB on the host to send 10 GB", sender, most=256)
+            report("MiB on the host to receive it", ours.recv(), most=256)
+            for size, rounds in ECHOES.items():
+                report_echoes(pipe, size, rounds)
+        seconds = all_reduce_seconds(0, folder, address)
+        print("All-reduce in ms:", {name: round(each * 1e3, 1) for name, each in seconds.items()})
         server.join()
 
 
