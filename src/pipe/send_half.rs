@@ -47,11 +47,24 @@ impl SendHalf {
     ///
     /// If the future is dropped before it is done, none of the message is sent.
     pub async fn send(&mut self, message: Message) -> Result<()> {
+        self.send_and_finish_if(message, false).await
+    }
+
+    /// A message that `is_last` and the end after it are one step, and so leave in one packet.
+    pub(crate) async fn send_and_finish_if(
+        &mut self,
+        message: Message,
+        is_last: bool,
+    ) -> Result<()> {
         let mut slot = Some(self.pipe.prepare(message)?);
         poll_fn(|cx| {
             self.pipe.poll(cx, |pipe, connection, cx| {
                 ready!(pipe.poll_ready(cx, connection))?;
-                Poll::Ready(pipe.commit(&mut slot, connection))
+                pipe.commit(&mut slot, connection)?;
+                if is_last {
+                    pipe.finish();
+                }
+                Poll::Ready(Ok(()))
             })
         })
         .await

@@ -10,6 +10,7 @@ use serde::{
     de::{self, DeserializeOwned, IgnoredAny},
     ser,
 };
+use smallvec::SmallVec;
 
 use crate::{DType, Error, ErrorKind, Message, Result, Tensor, TensorMut};
 
@@ -33,8 +34,10 @@ thread_local! {
     static TENSORS: RefCell<Option<Side>> = const { RefCell::new(None) };
 }
 
+type Tensors = SmallVec<[Tensor; 1]>;
+
 struct Side {
-    tensors: Vec<Tensor>,
+    tensors: Tensors,
     reads: usize,
 }
 
@@ -43,7 +46,7 @@ pub(crate) fn encode(mut envelope: Vec<u8>, value: &impl Serialize) -> Result<Me
     let flag = envelope.len();
     envelope.push(BODY_FOLLOWS);
     let (written, mut tensors) =
-        with_tensors(Vec::new(), || rmp_serde::encode::write_named(&mut envelope, value));
+        with_tensors(Tensors::new(), || rmp_serde::encode::write_named(&mut envelope, value));
     written
         .map_err(|error| Error::caused(ErrorKind::InvalidInput, "cannot encode the body", error))?;
     if envelope.len() - flag > MAX_METADATA_BODY {
@@ -60,8 +63,7 @@ pub(crate) fn encode(mut envelope: Vec<u8>, value: &impl Serialize) -> Result<Me
 
 /// Reads the body of a message whose envelope has `start` bytes.
 pub(crate) fn decode<T: DeserializeOwned>(message: Message, start: usize) -> Result<T> {
-    let metadata = message.metadata().clone();
-    let mut tensors: Vec<_> = message.into_tensors().map(|(_, tensor)| tensor).collect();
+    let (metadata, mut tensors) = message.into_parts();
     let last;
     let body = match metadata.get(start..) {
         Some([BODY_FOLLOWS, body @ ..]) => body,
@@ -92,8 +94,7 @@ pub(crate) async fn copy_into(
     start: usize,
     buffers: Vec<TensorMut>,
 ) -> Result<Message> {
-    let metadata = message.metadata().clone();
-    let mut tensors: Vec<_> = message.into_tensors().map(|(_, tensor)| tensor).collect();
+    let (metadata, mut tensors) = message.into_parts();
     let named = tensors
         .len()
         .saturating_sub(usize::from(metadata.get(start) == Some(&BODY_IS_LAST_TENSOR)));
@@ -107,7 +108,7 @@ pub(crate) async fn copy_into(
     Ok(tensors.into_iter().map(|tensor| ("", tensor)).collect::<Message>().with_metadata(metadata))
 }
 
-fn with_tensors<T>(tensors: Vec<Tensor>, work: impl FnOnce() -> T) -> (T, Vec<Tensor>) {
+fn with_tensors<T>(tensors: Tensors, work: impl FnOnce() -> T) -> (T, Tensors) {
     /// Puts back what was there, even if a user's impl panics.
     struct Restore(Option<Side>);
     impl Drop for Restore {
@@ -116,7 +117,7 @@ fn with_tensors<T>(tensors: Vec<Tensor>, work: impl FnOnce() -> T) -> (T, Vec<Te
         }
     }
     let _restore = Restore(TENSORS.replace(Some(Side { tensors, reads: 0 })));
-    (work(), TENSORS.take().map_or_else(Vec::new, |side| side.tensors))
+    (work(), TENSORS.take().map_or_else(Tensors::new, |side| side.tensors))
 }
 
 const OUTSIDE: &str = "a Tensor works with serde only inside a call; use safetensors to store one";

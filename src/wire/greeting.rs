@@ -3,6 +3,7 @@
 use std::fmt;
 
 use bytes::{BufMut, Bytes, BytesMut};
+use compact_str::CompactString;
 
 use super::{Cursor, Invitation, Limits, VERSION};
 use crate::{Error, Result};
@@ -164,7 +165,7 @@ impl fmt::Debug for Hello {
 /// The handshake marker that opens a pipe: magic, version and the name of a service.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Marker {
-    service: String,
+    service: CompactString,
 }
 
 impl Marker {
@@ -177,7 +178,7 @@ impl Marker {
             let len = service.len();
             return Err(Error::invalid(format!("a service name has {len} bytes; at most 255 fit")));
         }
-        Ok(Self { service: service.to_owned() })
+        Ok(Self { service: service.into() })
     }
 
     /// The service that the pipe is for.

@@ -97,6 +97,13 @@ impl Message {
         &self.0.descriptor
     }
 
+    /// Takes the metadata, and the tensors without their names.
+    #[cfg(feature = "rpc")]
+    pub(crate) fn into_parts(self) -> (Bytes, SmallVec<[Tensor; 1]>) {
+        let Parts { descriptor, tensors, .. } = *self.0;
+        (descriptor.metadata, tensors)
+    }
+
     /// Whether any of its tensors is on a GPU.
     #[inline]
     pub(crate) fn is_on_device(&self) -> bool {

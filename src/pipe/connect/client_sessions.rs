@@ -1,11 +1,11 @@
 //! An endpoint's one session with each server, which all pipes to that server share.
 
 use std::{
-    collections::HashMap,
     sync::{Arc, Mutex, OnceLock, Weak},
     time::Duration,
 };
 
+use rustc_hash::FxHashMap;
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
@@ -25,7 +25,7 @@ const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 
 /// The latest attempt to reach each server, by the address that the caller gave.
 #[derive(Clone, Default)]
-pub(in crate::pipe) struct ClientSessions(Arc<Mutex<HashMap<Address, Arc<Attempt>>>>);
+pub(in crate::pipe) struct ClientSessions(Arc<Mutex<FxHashMap<Address, Arc<Attempt>>>>);
 
 /// One task's dialling. It is a task so that callers whose deadlines are shorter than a handshake
 /// still leave a connection for those that follow.

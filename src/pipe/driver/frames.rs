@@ -40,6 +40,7 @@ struct FrameStream {
     reorder: Reorder,
     decoder: Decoder,
     reading: Reading,
+    was_read: bool,
     /// Output that QUIC has not taken.
     chunks: VecDeque<Bytes>,
     writing: Writing,
@@ -119,16 +120,25 @@ impl FrameStreams {
             return Ok(());
         };
         let mut arrive = |arrival| self.arrivals.push((id, arrival));
-        let FrameStream { reorder, decoder, reading, .. } = this;
+        let FrameStream { reorder, decoder, reading, was_read, .. } = this;
         let counted = decoder.partial_ask_bytes();
-        let read = conn.read(stream, false, |offset, chunk| {
+        let mut ordered = !std::mem::replace(was_read, true);
+        let mut take = |offset, chunk| {
             reorder.push(offset, chunk, &mut self.reorder_room, |chunk| {
                 if let Err(error) = decode(decoder, reading, chunk, &mut arrive) {
                     *reading = Reading::Broken;
                     arrive(Arrival::Broken(error));
                 }
             })
-        })?;
+        };
+        // The first unordered read has quinn copy all that it holds of the stream. Reading in order
+        // before it leaves nothing to copy as a rule, and a short stream ends there.
+        let read = loop {
+            match conn.read(stream, ordered, &mut take)? {
+                Read::Blocked if ordered => ordered = false,
+                read => break read,
+            }
+        };
         self.partial_asks.remove(counted);
         match read {
             Read::Blocked => {
@@ -248,6 +258,7 @@ impl FrameStreams {
             reorder: Reorder::default(),
             decoder: Decoder::new(self.limits),
             reading,
+            was_read: false,
             chunks: VecDeque::new(),
             writing: Writing::Frames,
         };

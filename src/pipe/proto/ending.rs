@@ -17,6 +17,8 @@ use crate::{
 ///  Failed: by Stop, by Abort from either end, or because the connection ended
 /// ```
 #[derive(Debug, Default)]
+// A tag of its own is quicker to read, and every change to a pipe reads it several times.
+#[repr(u8)]
 pub(super) enum Ending {
     #[default]
     Open,

@@ -75,7 +75,8 @@ impl PipeTable {
         let pipe = PipeState::opening(marker);
         let id =
             self.insert(Entry { pipe, handles: HANDLES, holds_slot: true, ..Entry::default() });
-        self.settle(id);
+        // That schedules its marker.
+        self.change(id, |_, _| ());
         Some(id)
     }
 
@@ -89,11 +90,15 @@ impl PipeTable {
         self.pipes.get_mut(&id).map(|entry| entry.handles = HANDLES).is_some()
     }
 
-    /// Stops counting one of a pipe's handles.
-    pub(crate) fn drop_handle(&mut self, id: u64) {
+    /// Stops counting one of a pipe's handles, which makes its `last_change`.
+    pub(crate) fn drop_handle(
+        &mut self,
+        id: u64,
+        last_change: impl FnOnce(&mut PipeState, &mut ConnectionState),
+    ) {
         if let Some(entry) = self.pipes.get_mut(&id) {
             entry.handles -= 1;
-            self.settle(id);
+            self.change(id, last_change);
         }
     }
 
@@ -238,11 +243,6 @@ impl PipeTable {
         self.next_id += 1;
         self.pipes.insert(id, Box::new(entry));
         id
-    }
-
-    /// Schedules or forgets a pipe as its state requires.
-    fn settle(&mut self, id: u64) {
-        self.change(id, |_, _| ());
     }
 
     fn change_all(&mut self, change: impl Fn(&mut PipeState, &mut ConnectionState)) {

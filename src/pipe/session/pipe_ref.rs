@@ -133,18 +133,12 @@ impl PipeRef {
 
     /// The last use of the sending handle.
     pub(in crate::pipe) fn drop_sender(&self) {
-        self.session.with(|state| {
-            state.table.change(self.id, |pipe, _| pipe.drop_sender());
-            state.table.drop_handle(self.id);
-        });
+        self.session.with(|state| state.table.drop_handle(self.id, |pipe, _| pipe.drop_sender()));
     }
 
     /// The last use of the receiving handle.
     pub(in crate::pipe) fn drop_receiver(&self) {
-        self.session.with(|state| {
-            state.table.change(self.id, PipeState::drop_receiver);
-            state.table.drop_handle(self.id);
-        });
+        self.session.with(|state| state.table.drop_handle(self.id, PipeState::drop_receiver));
     }
 
     pub(in crate::pipe) fn peer(&self) -> &Peer {

@@ -26,6 +26,7 @@ const STALE: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(super) struct Call {
+    pub(super) is_stream: bool,
     pub(super) is_idempotent: bool,
     /// A nested call does not wait for room on a full connection.
     pub(super) is_nested: bool,
@@ -98,8 +99,7 @@ impl Call {
         to: Destination<'_>,
         progress: &Progress,
     ) -> Result<Answer, Failure> {
-        let (mut inputs, mut replies) = self.send(to, progress).await?;
-        inputs.finish();
+        let (_inputs, mut replies) = self.send(to, progress).await?;
         // Buffers are lost with a try that fails in mid-reply, which only an idempotent call outlives.
         let buffers = if self.is_idempotent { Vec::new() } else { progress.take_buffers() };
         let received = match buffers.is_empty() {
@@ -124,7 +124,7 @@ impl Call {
         }
     }
 
-    /// Opens a pipe and queues the first message.
+    /// Opens a pipe and queues the first message, which is also the last unless the call is a stream.
     pub(super) async fn send(
         &self,
         to: Destination<'_>,
@@ -147,7 +147,7 @@ impl Call {
         if progress.exposed.fetch_add(1, Relaxed) & GIVEN_UP != 0 {
             return Err(Failure::NotSent(Error::new(ErrorKind::Aborted, "the call has ended")));
         }
-        inputs.send(message).await.map_err(Failure::NotSent)?;
+        inputs.send_and_finish_if(message, !self.is_stream).await.map_err(Failure::NotSent)?;
         std::mem::forget(leaving);
         Ok((inputs, Replies { half, deadline: self.deadline }))
     }

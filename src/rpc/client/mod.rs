@@ -140,7 +140,7 @@ impl Client {
     ///
     /// Dropping the future cancels the handler, which may have run in part or whole.
     pub async fn call<M: Method>(&self, request: M) -> Result<M::Reply, CallError<M::Error>> {
-        self.call_with_reply_headers(request).await.0
+        self.call_with(request, Vec::new()).await.0
     }
 
     /// As [`call`](Self::call), and also returns the headers of the reply. An error may have some too.
@@ -328,6 +328,7 @@ impl Client {
         let remaining = deadline.map(|deadline| deadline - began);
         let envelope = envelope::Call { shape, remaining, method, has_headers: false }.encode()?;
         Ok(Call {
+            is_stream: shape == Shape::Streaming,
             is_idempotent: false,
             is_nested: self.nested,
             began,

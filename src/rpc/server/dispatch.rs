@@ -1,8 +1,10 @@
 //! The life of one call at the server.
 
-use std::{any::Any, future::poll_fn, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    any::Any, future::poll_fn, panic::AssertUnwindSafe, pin::pin, sync::Arc, time::Duration,
+};
 
-use futures::FutureExt;
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use rustc_hash::FxHashMap;
 use tokio::time::{Instant, timeout, timeout_at};
 use tower::ServiceExt;
@@ -109,10 +111,13 @@ impl Dispatcher {
                 () = watch.abandoned(), if ticket.shape != Shape::OneWay => false,
             }
         };
-        let work = work.instrument(span);
-        let answered = match ticket.deadline {
-            Some(deadline) => timeout_at(deadline, work).await,
-            None => Ok(work.await),
+        let answered = {
+            // Pinned, so that what wraps it does not copy it.
+            let work = pin!(work.instrument(span));
+            match ticket.deadline {
+                Some(deadline) => timeout_at(deadline, work).await,
+                None => Ok(work.await),
+            }
         };
         let outcome = match answered {
             Ok(true) => return cut.why = None,
@@ -132,17 +137,23 @@ impl Dispatcher {
         span: &Span,
         meter: &mut &'a Arc<MethodMeter>,
     ) -> Result<(Ticket, [Share; 2])> {
-        let head = poll_fn(|cx| {
+        let mut head = poll_fn(|cx| {
             recv.poll_head(cx, |head| {
                 (head.descriptor().metadata().clone(), head.descriptor().memory())
             })
         });
         let silent =
             |_| Error::new(ErrorKind::TimedOut, format!("no call came within {:?}", self.patience));
-        let head = timeout(self.patience, head).await.map_err(silent)??;
+        // As a rule the call has come with its pipe, and needs no timer.
+        let head = match (&mut head).now_or_never() {
+            Some(head) => head?,
+            None => timeout(self.patience, head).await.map_err(silent)??,
+        };
         let (metadata, size) = head.ok_or_else(|| Error::protocol("the pipe holds no call"))?;
         let call = Call::decode(&metadata)?;
-        span.record("method", &*crate::error::printable(call.method));
+        if !span.is_disabled() {
+            span.record("method", &*crate::error::printable(call.method));
+        }
         let Some(MeteredRoute { route, meter: found }) = self.routes.get(call.method) else {
             let mut known: Vec<_> = self.routes.keys().collect();
             known.sort_unstable();
@@ -193,7 +204,7 @@ impl Dispatcher {
                 peer: recv.peer().clone(),
                 deadline: ticket.deadline.map(Instant::into_std),
                 headers: ticket.headers.clone(),
-                message,
+                message: Some(message),
                 body: ticket.body,
                 inputs: ticket.route.streaming.then(|| (recv, self.admission.requests.clone())),
                 reply_room: ticket.reply_room.clone(),
@@ -250,17 +261,15 @@ impl Dispatcher {
         }
         end(meter, outcome);
         if let Some(unsent) = unsent {
-            self.admission.replies.see_off(unsent, watch).await;
+            Box::pin(self.admission.replies.see_off(unsent, watch)).await;
         }
     }
 
-    async fn run(&self, request: Request) -> Result<Response> {
+    fn run(&self, request: Request) -> BoxFuture<'static, Result<Response>> {
         if self.handlers.0.is_none() {
-            return request.run().await;
+            return request.run();
         }
-        let layered: futures::future::BoxFuture<'_, _> =
-            Box::pin(self.handlers.clone().oneshot(request));
-        layered.await.map_err(from_layer)
+        Box::pin(self.handlers.clone().oneshot(request).map_err(from_layer))
     }
 }
 

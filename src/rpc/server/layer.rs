@@ -23,7 +23,8 @@ pub struct Request {
     pub(super) peer: Peer,
     pub(super) deadline: Option<Instant>,
     pub(super) headers: Headers,
-    pub(super) message: Message,
+    /// `None` once its route has decoded it, which no layer sees.
+    pub(super) message: Option<Message>,
     /// Where the body starts in the message's metadata.
     pub(super) body: usize,
     /// For a streaming call, its inputs and what counts their bytes.
@@ -86,7 +87,7 @@ impl Request {
 
     /// The size of the request's tensors.
     pub fn byte_len(&self) -> u64 {
-        self.message.descriptor().byte_len()
+        self.message.as_ref().map_or(0, |message| message.descriptor().byte_len())
     }
 
     pub(super) fn run(self) -> BoxFuture<'static, Result<Response>> {

@@ -65,25 +65,22 @@ impl Line {
 
     /// Sends an output of a stream.
     pub(super) async fn send(&self, message: Message) -> Result<()> {
-        self.sending.lock().await.send(message, self.state.reply_headers()).await
+        self.sending.lock().await.send(message, self.state.reply_headers(), false).await
     }
 
     /// Sends the call's last message.
     pub(super) async fn end(&self, message: Message, headers: Headers) -> Result<()> {
-        let mut sending = self.sending.lock().await;
-        sending.send(message, headers).await?;
-        sending.half.finish();
-        Ok(())
+        self.sending.lock().await.send(message, headers, true).await
     }
 }
 
 impl Sending {
     /// All of `headers` go with the message, if any has changed.
-    async fn send(&mut self, mut message: Message, headers: Headers) -> Result<()> {
+    async fn send(&mut self, mut message: Message, headers: Headers, is_last: bool) -> Result<()> {
         if headers != self.sent_headers && self.half.peer_reads_headers() {
             message = envelope::add_headers(message, &headers);
         }
-        self.half.send(message).await?;
+        self.half.send_and_finish_if(message, is_last).await?;
         self.sent_headers = headers;
         Ok(())
     }

@@ -246,7 +246,8 @@ impl<S: Send + Sync + 'static> Router<S> {
         let run = move |mut request: Request| -> futures::future::BoxFuture<'static, _> {
             let (handler, state) = (handler.clone(), state.clone());
             Box::pin(async move {
-                let method = body::decode(std::mem::take(&mut request.message), request.body)?;
+                let message = request.message.take().expect("a request runs once");
+                let method = body::decode(message, request.body)?;
                 let context = Context {
                     state,
                     peer: request.peer.clone(),

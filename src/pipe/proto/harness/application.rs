@@ -135,15 +135,14 @@ impl Application {
 
     pub(crate) fn drop_sender(&mut self, network: &mut Network) {
         if self.sender.take().is_some() {
-            network.change(self.side, self.id, |pipe, _| pipe.drop_sender());
-            network.with(self.side, |table| table.drop_handle(self.id));
+            network
+                .with(self.side, |table| table.drop_handle(self.id, |pipe, _| pipe.drop_sender()));
         }
     }
 
     pub(crate) fn drop_receiver(&mut self, network: &mut Network) {
         if self.receiver.take().is_some() {
-            network.change(self.side, self.id, PipeState::drop_receiver);
-            network.with(self.side, |table| table.drop_handle(self.id));
+            network.with(self.side, |table| table.drop_handle(self.id, PipeState::drop_receiver));
         }
     }
 }
