@@ -12,8 +12,13 @@ use std::{
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout_at};
 
 use super::{
-    frames::FrameStreams, idle::IdleClock, meter::Meter, notices::Notices,
-    stripes_in::StripeReceiver, stripes_out::StripeSender, yielding::Yielding,
+    frames::FrameStreams,
+    idle::IdleClock,
+    meter::Meter,
+    notices::Notices,
+    stripes_in::StripeReceiver,
+    stripes_out::StripeSender,
+    yielding::{Deferral, Delivered, Yielding},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -57,8 +62,7 @@ struct Streams {
     new_pipes: Vec<(u64, Marker)>,
     /// Pipes whose marker did not come with their first bytes, each with its time limit.
     unmarked: VecDeque<(u64, Pin<Box<Sleep>>)>,
-    /// Whether the last turn left its output to the next.
-    deferred: bool,
+    deferral: Deferral,
 }
 
 impl PrimaryDriver {
@@ -76,6 +80,7 @@ impl PrimaryDriver {
             notices: Notices::new(lease),
             upkeep: Box::pin(sleep(Duration::ZERO)),
             idle: IdleClock::default(),
+            deferral: Deferral::new(&context.transport.runtime),
             meter: Meter::new(on_new_pipe.is_none()),
             _listed: listed,
             context,
@@ -86,7 +91,6 @@ impl PrimaryDriver {
             readable: Vec::new(),
             new_pipes: Vec::new(),
             unmarked: VecDeque::new(),
-            deferred: false,
         };
         Self { conn: Some(conn), streams }
     }
@@ -148,11 +152,7 @@ impl PrimaryDriver {
             if !turn.await? {
                 return Ok(());
             }
-            if self.streams.deferred {
-                yielding.after_waking_a_task().await;
-            } else {
-                yielding.after_turn().await;
-            }
+            yielding.after_turn_with(&self.streams.deferral).await;
         }
     }
 }
@@ -166,13 +166,12 @@ impl Streams {
         conn.receive(cx);
         let alive = self.take_events(conn);
         // What came before the connection was lost is delivered first.
-        let woke_application = self.read(conn, cx)?;
+        let (pipes, delivered) = self.read(conn, cx)?;
         alive?;
-        // A task that was just given a message often answers at once. Letting it run first puts
-        // the answer, the receipt and the acknowledgement in one packet.
-        self.deferred = woke_application && !self.deferred;
-        if self.deferred {
-            self.session.with(|state| state.register_driver(cx));
+        if self.deferral.defers(pipes, delivered) {
+            if self.deferral.wants_waking() {
+                self.session.with(|state| state.register_driver(cx));
+            }
             return Ok(true);
         }
         self.do_upkeep(conn, cx)?;
@@ -251,13 +250,15 @@ impl Streams {
         Ok(())
     }
 
-    /// Reads every stream that has news. Returns whether that woke the application.
-    fn read(&mut self, conn: &mut Connection, cx: &mut Context<'_>) -> Result<bool> {
+    /// Reads every stream that has news. Returns how many of them are pipes, and what came of that.
+    fn read(&mut self, conn: &mut Connection, cx: &mut Context<'_>) -> Result<(usize, Delivered)> {
         self.readable.sort_unstable();
         self.readable.dedup();
         let mut readable = std::mem::take(&mut self.readable);
+        let mut pipes = 0;
         for stream in readable.drain(..) {
             if stream.is_two_way() {
+                pipes += 1;
                 self.frames.read(conn, stream)?;
                 self.limit_wait_for_marker(stream.index());
             } else if let Some(notice) = self.stripes_in.read(conn, &self.session, stream)? {
@@ -268,7 +269,7 @@ impl Streams {
         self.notices.apply(&self.session)?;
         self.expire_unmarked(cx);
 
-        let woke_application = self.deliver_frames();
+        let delivered = self.deliver_frames();
         // After the frames, which may hold the descriptors that stripes wait for.
         let patience = self.context.config.descriptor_patience();
         self.stripes_in.start_waiting(conn, &self.session, patience)?;
@@ -278,25 +279,26 @@ impl Streams {
             self.session.with(|state| state.register_driver(cx));
             self.stripes_in.start_waiting(conn, &self.session, patience)?;
         }
-        Ok(woke_application)
+        Ok((pipes, delivered))
     }
 
-    /// Gives the frames that were read to the session. Returns whether that woke the application.
-    fn deliver_frames(&mut self) -> bool {
+    /// Gives the frames that were read to the session.
+    fn deliver_frames(&mut self) -> Delivered {
         if !self.frames.has_arrivals() {
-            return false;
+            return Delivered::Nothing;
         }
         let woke = self.session.with(|state| {
             state.unregister_driver();
             self.frames.deliver(&mut state.table, &mut self.new_pipes);
             state.table.connection.effects.wakes_a_task()
         });
-        let opened = !self.new_pipes.is_empty();
+        let mut delivered = if woke { Delivered::ToReader } else { Delivered::Nothing };
         for (id, marker) in self.new_pipes.drain(..) {
             let on_new_pipe = self.on_new_pipe.as_ref().expect("only clients can open pipes");
             on_new_pipe(&marker, NewPipe::counted(self.session.clone(), id));
+            delivered = Delivered::NewPipe;
         }
-        woke || opened
+        delivered
     }
 
     /// Starts the clock on pipe `id`, if its marker has not come and the clock is not running.

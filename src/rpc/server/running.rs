@@ -103,7 +103,8 @@ async fn serve(
             biased;
             grace = &mut stopped => break Some(grace.unwrap_or_default()),
             pipe = listener.accept() => match pipe {
-                Ok(pipe) => drop(calls.spawn(tasks.track(dispatcher.clone().serve(pipe)))),
+                // Boxed, since spawning copies its future ten times.
+                Ok(pipe) => drop(calls.spawn(Box::pin(tasks.track(dispatcher.clone().serve(pipe))))),
                 // The endpoint has shut down, which ends the calls that still have a caller.
                 Err(_) => break None,
             },
