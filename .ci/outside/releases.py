@@ -104,8 +104,10 @@ def check_keyed_store(release: Path, today: Path) -> None:
         for action in ["list", "save keyed"]:
             line = f"kv {action} --connect {address}"
             print(f"{release.name} {line}", flush=True)
-            ended = subprocess.run([release, *line.split()], check=False, timeout=PATIENCE)
-            assert ended.returncode == 1, f"it ended with {ended.returncode}"
+            ended = subprocess.run(
+                [release, *line.split()], capture_output=True, check=False, timeout=PATIENCE
+            )
+            assert ended.returncode == 1 and b"unknown variant" in ended.stderr, ended
     run(today, "kv snapshots verify keyed --snapshot-dir snapshots")
 
 

@@ -10,6 +10,7 @@ mod budget;
 mod cancel;
 mod connecting;
 mod credit;
+mod crowds;
 mod delivery;
 mod endings;
 mod foreign_code;

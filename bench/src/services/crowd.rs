@@ -24,12 +24,14 @@ pub async fn run(clients: usize, arrivals: u32) -> Result<Vec<Verdict>> {
     let files = Files::with_key()?;
     let credentials = files::read(files.folder())?;
     let server = Replica::start(&files, ANY_PORT, "--with-metrics").await?;
-    let client = |number: usize| {
-        let (credentials, address) = (credentials.clone(), server.address.clone());
+    // Made first, since real clients would not share the one thread that makes their certificates.
+    let endpoints = (0..clients).map(|_| Endpoint::new(credentials.clone()));
+    let endpoints = endpoints.collect::<Result<Vec<_>, _>>()?;
+    let client = |(number, endpoint): (usize, Endpoint)| {
+        let address = server.address.clone();
         tokio::spawn(async move {
             tokio::time::sleep(Duration::from_secs(number as u64) / arrivals).await;
-            let client =
-                Client::for_replicas(&Replicas::new(&Endpoint::new(credentials)?, [address])?);
+            let client = Client::for_replicas(&Replicas::new(&endpoint, [address])?);
             let mut times = Vec::new();
             for call in 0..CALLS {
                 if call > 0 {
@@ -44,8 +46,8 @@ pub async fn run(clients: usize, arrivals: u32) -> Result<Vec<Verdict>> {
             anyhow::Ok((client, times))
         })
     };
-    let ended =
-        try_join_all((0..clients).map(client)).await?.into_iter().collect::<Result<Vec<_>>>()?;
+    let ended = try_join_all(endpoints.into_iter().enumerate().map(client)).await?;
+    let ended = ended.into_iter().collect::<Result<Vec<_>>>()?;
     let times = ended.iter().flat_map(|(_, times)| times);
     let failed = times.clone().filter(|time| time.is_none()).count();
     let slowest = times.flatten().max().copied().unwrap_or_default();

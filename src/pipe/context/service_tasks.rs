@@ -18,8 +18,8 @@ tokio::task_local! {
 #[derive(Clone)]
 pub(crate) struct ServiceTasks(pub(in crate::pipe) Arc<EndpointContext>);
 
-// Without `rpc`, only the queue has a task.
-#[cfg_attr(not(feature = "kv"), allow(dead_code))]
+// Only an RPC server uses all of these.
+#[cfg_attr(not(feature = "rpc"), allow(dead_code))]
 impl ServiceTasks {
     /// Makes a shutdown wait for `task`.
     pub(crate) fn track<F: Future>(&self, task: F) -> impl Future<Output = F::Output> + use<F> {

@@ -16,7 +16,7 @@ use std::{
     future::poll_fn,
     net::SocketAddr,
     sync::{Arc, Mutex, Weak},
-    task::Poll,
+    task::{Context, Poll, ready},
     time::Instant,
 };
 
@@ -41,6 +41,10 @@ use crate::{Error, Result, sync::lock};
 
 /// With more handshakes than this under way, a client must first prove its address.
 const UNPROVEN_HANDSHAKES: usize = 64;
+
+/// A turn of the reader ends after so many datagrams for no connection. Each may start a handshake, and
+/// those must run before newer ones take their places.
+const STRANGERS_IN_A_TURN: usize = 32;
 
 /// What the id that a lane makes up for its first packets starts with. It proves nothing.
 pub(super) const LANE_ID_PREFIX: &[u8; 8] = b"TDC-lane";
@@ -191,13 +195,33 @@ impl Port {
         lock(routes).admitted()
     }
 
-    fn sort(self: &Arc<Self>, datagrams: &mut Vec<Datagram>) {
+    /// Reads and sorts datagrams. Returns whether more may be waiting.
+    ///
+    /// Every connection's task may run before the next turn, so a turn reads up to a datagram for each.
+    /// With less, a busy server leaves the answers to its probes unread, and only probes the more.
+    fn poll_turn(self: &Arc<Self>, cx: &mut Context<'_>, batch: &mut Vec<Datagram>) -> Poll<bool> {
+        let mut left = self.admitted();
+        let mut strangers = 0;
+        loop {
+            let more = ready!(self.socket.poll_recv(cx, batch));
+            left = left.saturating_sub(batch.len().max(1));
+            strangers += self.sort(batch);
+            if !more || left == 0 || strangers >= STRANGERS_IN_A_TURN {
+                return Poll::Ready(more);
+            }
+        }
+    }
+
+    /// Returns how many of them were for no connection.
+    fn sort(self: &Arc<Self>, datagrams: &mut Vec<Datagram>) -> usize {
         let now = self.transport.settings.network.now();
-        let Role::Listening { routes, screen, .. } = &self.role else { return };
+        let Role::Listening { routes, screen, .. } = &self.role else { return 0 };
+        let mut strangers = 0;
         let mut datagrams = datagrams.drain(..).peekable();
         while let Some(first) = datagrams.next() {
             let Some(inbox) = lock(routes).find(&first.bytes) else {
                 self.screen(routes, screen, first, now);
+                strangers += 1;
                 continue;
             };
             // Datagrams come in runs for one connection, and a run costs one look-up.
@@ -206,6 +230,7 @@ impl Port {
             let rest = std::iter::from_fn(|| datagrams.next_if(in_run));
             inbox.push(std::iter::once(first).chain(rest), now);
         }
+        strangers
     }
 
     /// Answers a datagram that is for no connection, or starts one for it.
@@ -297,14 +322,11 @@ async fn read(port: Weak<Port>, built: oneshot::Receiver<()>) {
     let _ = built.await;
     let mut datagrams = Vec::new();
     loop {
-        let batch = poll_fn(|cx| {
-            let Some(port) = port.upgrade() else { return Poll::Pending };
-            port.socket.poll_recv(cx, &mut datagrams).map(|more| {
-                port.sort(&mut datagrams);
-                more
-            })
+        let turn = poll_fn(|cx| match port.upgrade() {
+            Some(port) => port.poll_turn(cx, &mut datagrams),
+            None => Poll::Pending,
         });
-        if batch.await {
+        if turn.await {
             tokio::task::yield_now().await;
         }
     }
