@@ -9,6 +9,7 @@ import functools
 import multiprocessing
 import os
 import re
+import resource
 import statistics
 import tempfile
 import time
@@ -91,18 +92,12 @@ def report_echoes(pipe: td.Pipe, size: int, rounds: int) -> None:
         report(f"{name}, GPU to GPU ÷ {way}", seconds[way] / seconds["direct"], least=bar)
 
 
-def memory_mib(field: str) -> float:
-    (kib,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kib) / 1024
-
-
 def growth_mib(work: Callable[[], object]) -> float:
-    """How far `work` raises this process's memory on the host, which includes what is pinned."""
+    """This process's peak memory on the host, which includes what is pinned, less that before `work`."""
     torch.cuda.synchronize()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = memory_mib("VmRSS")
+    (before_kib,) = re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())
     work()
-    return memory_mib("VmHWM") - before
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - int(before_kib)) / 1024
 
 
 def all_reduce_seconds(rank: int, folder: str, address: str) -> dict[str, float]:
@@ -123,7 +118,9 @@ def all_reduce_seconds(rank: int, folder: str, address: str) -> dict[str, float]
     with td.Group.join(td.Endpoint(shared_memory=False), listen, [address], 2, rank=rank) as group:
         ways: dict[str, Callable[[torch.Tensor], object]] = {"network": group.all_reduce}
         for backend in BACKENDS:
-            ways[backend] = functools.partial(dist.all_reduce, group=dist.new_group(backend=backend))
+            ways[backend] = functools.partial(
+                dist.all_reduce, group=dist.new_group(backend=backend)
+            )
         timers = {name: functools.partial(timer, way) for name, way in ways.items()}
         seconds = medians(ALL_REDUCE_ROUNDS, {**timers})
     dist.destroy_process_group()

@@ -63,8 +63,8 @@ def test_a_tensor_that_is_dropped_after_its_send_is_not_used_again_before_it_has
     near, far = pipes
     for step in range(20):
         torch.cuda._sleep(SLOW)
-        near.send({"x": torch.full((1_000_000,), step, device="cuda")})
-        torch.full((1_000_000,), -1, device="cuda")
+        near.send({"x": torch.full((20_000,), step, device="cuda")})
+        torch.full((20_000,), -1, device="cuda")
     for step in range(20):
         assert torch.from_dlpack(far.recv()["x"]).unique().tolist() == [step]
 

@@ -42,8 +42,8 @@ use crate::{Error, Result, sync::lock};
 /// With more handshakes than this under way, a client must first prove its address.
 const UNPROVEN_HANDSHAKES: usize = 64;
 
-/// A turn of the reader ends after so many datagrams for no connection. Each may start a handshake, and
-/// those must run before newer ones take their places.
+/// After so many datagrams for no connection, a turn of the reader takes no further batch. Each may start
+/// a handshake, and those must run before newer ones take their places.
 const STRANGERS_IN_A_TURN: usize = 32;
 
 /// What the id that a lane makes up for its first packets starts with. It proves nothing.
