@@ -55,6 +55,12 @@ impl Ledger {
         }
     }
 
+    pub fn print_history(&self) {
+        for (time, event) in self.history.iter().rev() {
+            eprintln!("{:.1?} ago: {event}", time.elapsed());
+        }
+    }
+
     /// Whether the group has met, which is the last part of the start. If so, the gauges begin now.
     pub fn end_start(&mut self) -> bool {
         let has_met = self.waits.get("all-reduce").is_some_and(|[ok, _]| *ok > 0);
@@ -124,8 +130,8 @@ impl Ledger {
             self.audited,
             self.faults.len()
         );
-        for (time, event) in self.history.iter().rev().filter(|_| !self.faults.is_empty()) {
-            eprintln!("{:.1?} ago: {event}", time.elapsed());
+        if !self.faults.is_empty() {
+            self.print_history();
         }
         ensure!(self.faults.is_empty() && self.audited > 0, "the soak failed: {:#?}", self.faults);
         Ok(())

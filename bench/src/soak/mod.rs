@@ -127,7 +127,10 @@ pub async fn run(options: &Options) -> Result<()> {
             sleep(CALM / 100).await;
         }
     };
-    timeout(CALM * 6, start).await.context("the group did not meet")?;
+    if timeout(CALM * 6, start).await.is_err() {
+        ledger.lock().expect("no reader panics").print_history();
+        bail!("the group did not meet");
+    }
     sleep(CALM).await;
     let (mut faults, end) =
         (BTreeMap::<_, u32>::new(), Instant::now() + Duration::from_secs(options.seconds));
@@ -181,11 +184,14 @@ pub async fn run(options: &Options) -> Result<()> {
     ledger.lock().expect("no reader panics").conclude(CALM / 3)
 }
 
-/// The members of a group must know each other's addresses before they start.
+/// The members of a group must know each other's addresses before they start. The ports are below those
+/// that Linux picks for clients, so that no other role takes one while its member is not running.
 fn free_addresses(count: usize) -> Result<Vec<SocketAddr>> {
-    let sockets =
-        (0..count).map(|_| UdpSocket::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
-    Ok(sockets.iter().map(UdpSocket::local_addr).collect::<Result<_, _>>()?)
+    let candidates = (rand::random_range(20_000..30_000)..32_768)
+        .map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
+    let free = Vec::from_iter(candidates.filter(|at| UdpSocket::bind(at).is_ok()).take(count));
+    ensure!(free.len() == count, "there are no {count} free UDP ports on loopback");
+    Ok(free)
 }
 
 impl Node {
